@@ -1,0 +1,1 @@
+"""The `dataselect` command: options in, one library call, rendering out."""

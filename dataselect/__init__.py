@@ -1,0 +1,1 @@
+"""Pick the part of a large training set that is worth training on."""

@@ -1,0 +1,1 @@
+"""Nearest-neighbour graphs over embeddings or concepts."""

@@ -1,0 +1,1 @@
+"""From SOURCE to samples: finding shards, reading them, decoding images, joining metadata."""

@@ -1,0 +1,1 @@
+"""Orders of samples in which every prefix is a good subset."""

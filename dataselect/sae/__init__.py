@@ -1,0 +1,1 @@
+"""Sparse autoencoders that turn patch tokens into concepts."""

@@ -1,0 +1,1 @@
+"""The work directory: fingerprinted results, atomic files, locks and remembered settings."""
