@@ -1,0 +1,154 @@
+"""The whole order of a pool: each class is ranked on its own, and the classes are interleaved."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dataselect.arrays import Allocate, Checkpoint, Concepts, Graph, NoCheckpoint
+from dataselect.graph.classes import split_by_class
+from dataselect.progress import Advance, Progress, Silent
+from dataselect.ranking import baselines
+from dataselect.ranking.coverage import coverage_turns
+from dataselect.ranking.greedy import Turns, lazy_greedy
+from dataselect.ranking.settings import RankSettings
+from dataselect.threads import ordered_map
+
+
+@dataclass(frozen=True)
+class Ranking:
+    order: np.ndarray  # int64 [samples]: rows, best first
+    gains: np.ndarray  # float64 [samples]: gains[r] is what order[r] added when picked; NaN if it was kept
+
+
+def rank_samples(
+    settings: RankSettings,
+    count: int,
+    *,
+    concepts: Concepts | None = None,
+    graph: Graph | None = None,
+    embeddings: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
+    keep: np.ndarray | None = None,
+    workers: int = 1,
+    allocate: Allocate = np.zeros,
+    checkpoint: Checkpoint | None = None,
+    progress: Progress | None = None,
+) -> Ranking:
+    """Order all `count` samples, given the inputs in `settings.needs`. The rows in `keep` come first."""
+    given = {"concepts": concepts, "graph": graph, "embeddings": embeddings}
+    if missing := sorted(name for name in settings.needs if given[name] is None):
+        raise ValueError(f"method {settings.method} needs {' and '.join(missing)}")
+    groups = groups if settings.per_class else None
+    keep = _without_repeats(np.asarray([] if keep is None else keep, np.int64))
+    if not count:
+        return Ranking(np.zeros(0, np.int64), np.zeros(0))
+    if settings.method == "random":
+        return rank_by_score(np.random.default_rng(settings.seed).random(count), groups, keep)
+    if settings.method == "rarity":
+        assert concepts is not None
+        return rank_by_score(baselines.rarity(concepts), groups, keep)
+    picks = _Picks(count, groups, keep)
+    with (progress or Silent()).task("Ranking", count, "samples") as advance:
+        turns = _turns(settings, concepts, graph, embeddings, picks.sizes.max(), workers, allocate)
+        picks.fill(turns, workers, checkpoint or NoCheckpoint(), advance)
+    return interleave(picks.rows(), picks.gains, picks.sizes, keep)
+
+
+def rank_by_score(scores: np.ndarray, groups: np.ndarray | None, keep: np.ndarray | None = None) -> Ranking:
+    """The highest score first within each class."""
+    keep = np.zeros(0, np.int64) if keep is None else keep
+    descending = np.argsort(-scores, kind="stable")
+    classes = split_by_class(_without_repeats(np.concatenate([keep, descending])), groups)
+    rows = np.concatenate(classes)
+    return interleave(rows, scores[rows], np.array([len(members) for members in classes]), keep)
+
+
+def interleave(rows: np.ndarray, gains: np.ndarray, sizes: np.ndarray, keep: np.ndarray) -> Ranking:
+    """Merge the classes' orders, given end to end, so that every prefix keeps the classes' shares.
+
+    Pick j of a class of n is due at (j + ½) / n, which is Webster's apportionment, except that first
+    picks are due at once. Ties go to the larger class.
+    """
+    size = np.repeat(sizes, sizes)
+    place = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    merged = np.lexsort((-size, np.where(place == 0, 0, (place + 0.5) / size)))
+    merged = merged[~np.isin(rows[merged], keep)]
+    kept_gains = np.full(len(keep), np.nan)
+    return Ranking(np.concatenate([keep, rows[merged]]), np.concatenate([kept_gains, gains[merged]]))
+
+
+def _without_repeats(rows: np.ndarray) -> np.ndarray:
+    return rows[np.sort(np.unique(rows, return_index=True)[1])]
+
+
+def _turns(
+    settings: RankSettings,
+    concepts: Concepts | None,
+    graph: Graph | None,
+    embeddings: np.ndarray | None,
+    largest_class: int,
+    workers: int,
+    allocate: Allocate,
+) -> Callable[[np.ndarray], Turns]:
+    """The function that makes a class's objectives from its rows."""
+    if settings.method == "coverage":
+        assert concepts is not None
+        return coverage_turns(settings, concepts, graph, workers, allocate)
+    assert embeddings is not None
+    if settings.method == "facility":
+        assert graph is not None
+        return partial(baselines.facility_turns, embeddings, graph)
+    baselines.check_k_center(largest_class)
+    return partial(baselines.k_center_turns, embeddings, settings.seed)
+
+
+class _Picks:
+    """Every class's picks so far, end to end, as places within the class."""
+
+    def __init__(self, count: int, groups: np.ndarray | None, keep: np.ndarray) -> None:
+        self.classes = split_by_class(np.arange(count), groups)
+        self.sizes = np.array([len(rows) for rows in self.classes])
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.places, self.gains = np.zeros(count, np.int64), np.zeros(count)
+        self.done = np.zeros(len(self.classes), np.int64)
+        kept = np.zeros(count, bool)
+        kept[keep] = True
+        for index, rows in enumerate(self.classes):
+            places = np.flatnonzero(kept[rows])
+            self.places[self._span(index)][: len(places)] = places
+            self.done[index] = len(places)
+
+    def _span(self, index: int) -> slice:
+        return slice(self.starts[index], self.starts[index] + self.sizes[index])
+
+    def rows(self) -> np.ndarray:
+        return np.concatenate(self.classes)[self.places + np.repeat(self.starts, self.sizes)]
+
+    def _steps(self, index: int, turns: Callable[[np.ndarray], Turns]) -> Iterator[int]:
+        span = self._span(index)
+        yield from lazy_greedy(
+            turns(self.classes[index]), self.places[span], self.gains[span], int(self.done[index])
+        )
+
+    def fill(
+        self, turns: Callable[[np.ndarray], Turns], workers: int, checkpoint: Checkpoint, advance: Advance
+    ) -> None:
+        """Run the classes in rounds of one short step each; between rounds nothing moves, so it can save."""
+        if saved := checkpoint.load():
+            self.places, self.gains, self.done = (np.array(saved[key]) for key in ("places", "gains", "done"))
+        advance(int(self.done.sum()))
+        waiting = deque(
+            (index, self._steps(index, turns)) for index in np.flatnonzero(self.done < self.sizes).tolist()
+        )
+        while waiting:
+            running = [waiting.popleft() for _ in range(min(len(waiting), workers))]
+            steps = list(ordered_map(lambda job: next(job[1]), running, len(running)))
+            for (index, job), done in zip(running, steps, strict=True):
+                advance(done - int(self.done[index]))
+                self.done[index] = done
+                if done < self.sizes[index]:
+                    waiting.appendleft((index, job))
+            checkpoint.offer(lambda: {"places": self.places, "gains": self.gains, "done": self.done})
