@@ -1,0 +1,127 @@
+"""The gradient of the loss, at a cost that follows the non-zeros and not the number of latents.
+
+With x̂_p decoded from the first p latents, the loss per token and dimension is
+
+    mean over prefixes p of ‖x̂_p − x‖²                   Matryoshka
+    + AUX_WEIGHT · ‖ê − (x − x̂)‖²                        AuxK: dead latents decode ê; x − x̂ is a constant
+    + l1 · Σ values                                       ReLU only
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dataselect.sae import kernels
+from dataselect.sae.codes import Codes, offsets_of
+from dataselect.threads import ordered_map
+
+AUX_WEIGHT = 1 / 32
+BLOCK = 256  # tokens or latents per task. It is fixed, so no sum depends on the number of workers.
+
+
+class Weights(NamedTuple):
+    """The trained tensors, or anything of their shapes."""
+
+    encoder: Tensor  # [latents, width]
+    bias: Tensor  # [latents]
+    decoder: Tensor  # [latents, width]
+
+    def zeros(self) -> "Weights":
+        return Weights(*map(torch.zeros_like, self))
+
+    def rows(self, block: slice) -> "Weights":
+        return Weights(*(tensor[block] for tensor in self))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All that the loss depends on, the decoder aside."""
+
+    x: Tensor  # float32 [tokens, width]
+    codes: Codes
+    aux: Codes | None  # the dead latents' codes
+    levels: Tensor  # int64 [latents]: the first prefix that holds each latent
+    l1: float
+
+
+def over_blocks(function: Callable[[slice], object], count: int, workers: int) -> list:
+    blocks = [slice(first, min(first + BLOCK, count)) for first in range(0, count, BLOCK)]
+    return list(ordered_map(function, blocks, min(workers, len(blocks))))
+
+
+class Term(NamedTuple):
+    """One sum of squared errors, in the order of `kernels.add_gradients`."""
+
+    starts: np.ndarray
+    entries: np.ndarray
+    tokens: np.ndarray
+    values: np.ndarray
+    slopes: np.ndarray
+    levels: np.ndarray
+    errors: np.ndarray
+    weight: np.float32
+
+
+def gradient_numba(batch: Batch, decoder: Tensor, gradient: Weights, workers: int) -> float:
+    """Fill `gradient`, which must be zero, and return its norm."""
+    x, prefixes = batch.x.numpy(), int(batch.levels[-1]) + 1
+    terms = [nested_term(x, batch.codes, decoder, batch.levels.numpy(), 1 / prefixes, workers)]
+    np.add(terms[0].slopes, batch.l1 * prefixes / 2, out=terms[0].slopes)
+    if batch.aux is not None:
+        one_level = np.zeros(len(decoder), np.int64)
+        terms.append(nested_term(-terms[0].errors[-1], batch.aux, decoder, one_level, AUX_WEIGHT, workers))
+    arrays = [tensor.numpy() for tensor in gradient]
+
+    def fill(block: slice) -> float:
+        for term in terms:
+            kernels.add_gradients(block.start, block.stop, x, *term, *arrays)
+        return kernels.project(block.start, block.stop, decoder.numpy(), *arrays)
+
+    return sum(over_blocks(fill, len(decoder), workers)) ** 0.5
+
+
+def nested_term(
+    targets: np.ndarray, codes: Codes, decoder: Tensor, levels: np.ndarray, weight: float, workers: int
+) -> Term:
+    offsets, latents, values = codes.offsets.numpy(), codes.latents.numpy(), codes.values.numpy()
+    errors, slopes = np.empty((levels[-1] + 1, *targets.shape), np.float32), np.empty_like(values)
+    inputs = targets, offsets, latents, values, decoder.numpy(), levels
+    over_blocks(
+        lambda b: kernels.nested_errors(b.start, b.stop, *inputs, errors, slopes), len(codes), workers
+    )
+    starts = offsets_of(torch.bincount(codes.latents, minlength=len(decoder))).numpy()
+    entries = np.argsort(latents.astype(np.uint16), kind="stable")  # a radix sort
+    scale = np.float32(2 * weight / targets.size)
+    return Term(starts, entries, codes.rows().numpy(), values, slopes, levels, errors, scale)
+
+
+def gradient_torch(batch: Batch, decoder: Tensor, gradient: Weights) -> float:
+    """The same on any device. Autograd takes the loss back to the decoder and the non-zeros' values."""
+    sets = [batch.codes] if batch.aux is None else [batch.codes, batch.aux]
+    with torch.enable_grad():
+        free = decoder.detach().requires_grad_()
+        sets = [replace(codes, values=codes.values.detach().requires_grad_()) for codes in sets]
+        loss = sparse_loss(batch, free / free.norm(dim=1, keepdim=True), *sets)
+        by_decoder, *slopes = torch.autograd.grad(loss, [free, *(codes.values for codes in sets)])
+    gradient.decoder.add_(by_decoder)
+    x_and_one = torch.nn.functional.pad(batch.x, (0, 1), value=1)
+    for codes, slope in zip(sets, slopes, strict=True):
+        by_encoder = replace(codes, values=slope).transposed(len(decoder)).times(x_and_one)
+        gradient.encoder.add_(by_encoder[:, :-1])
+        gradient.bias.add_(by_encoder[:, -1])
+    return float(torch.nn.utils.get_total_norm(gradient))
+
+
+def sparse_loss(batch: Batch, decoder: Tensor, codes: Codes, aux: Codes | None = None) -> Tensor:
+    prefixes = int(batch.levels[-1]) + 1
+    bags = codes.rows() * prefixes + batch.levels[codes.latents]
+    by_level = replace(codes, offsets=offsets_of(torch.bincount(bags, minlength=len(codes) * prefixes)))
+    errors = by_level.times(decoder).view(len(codes), prefixes, -1).cumsum(1) - batch.x[:, None]
+    loss = errors.square().mean() + batch.l1 * codes.values.sum() / batch.x.numel()
+    if aux is not None:
+        loss = loss + AUX_WEIGHT * (aux.times(decoder) + errors[:, -1].detach()).square().mean()
+    return loss

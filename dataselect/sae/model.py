@@ -1,0 +1,150 @@
+"""A trained sparse autoencoder: patch tokens in, sparse codes and an image's concepts out."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from json import dumps, loads
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from dataselect.arrays import Concepts
+from dataselect.devices import fast_dtype
+from dataselect.errors import DataselectError
+from dataselect.sae.codes import Codes, select
+from dataselect.sae.settings import KINDS, MAX_LATENTS
+
+FORMAT = 1
+OUTLIER = 3.0  # times the usual distance from the centre
+NOT_AN_SAE = "The file is not an SAE saved by dataselect; write one with `dataselect train-sae -o FILE`."
+
+
+@dataclass(frozen=True, eq=False)
+class Scaler:
+    """Gives every backbone's tokens zero mean and unit mean variance per dimension.
+
+    Some ViTs hold a few tokens at tens of times the usual length. They would rule the scale, the loss and
+    each image's maxima, so they are left out of the fit and pulled in to `OUTLIER` times the usual length.
+    """
+
+    centre: Tensor  # float32 [width]
+    scale: Tensor  # float32 []
+
+    @classmethod
+    def fit(cls, tokens: Tensor) -> "Scaler":
+        tokens = tokens.float()
+        distances = (tokens - tokens[:1024].median(0).values).norm(dim=1)
+        usual = tokens[distances <= OUTLIER * distances.median()]
+        centre = usual.mean(0)
+        spread = (usual - centre).square().mean().sqrt()
+        return cls(centre, torch.where(spread > 1e-20, 1 / spread, 1))
+
+    def apply(self, tokens: Tensor) -> Tensor:
+        x = tokens.to(torch.float32, copy=True).sub_(self.centre)
+        limit = OUTLIER * math.sqrt(len(self.centre))
+        return x.mul_(torch.minimum(self.scale, limit / x.norm(dim=-1, keepdim=True)))
+
+    def undo(self, x: Tensor) -> Tensor:
+        return x / self.scale + self.centre
+
+    def to(self, device: torch.device | str) -> "Scaler":
+        return Scaler(self.centre.to(device), self.scale.to(device))
+
+
+@dataclass(frozen=True, eq=False)
+class Sae:
+    """Never changed once made, so threads can share one."""
+
+    kind: str
+    k: int
+    threshold: float  # BatchTopK's cut at inference; 0 for the other kinds
+    scaler: Scaler
+    encoder: Tensor  # float32 [latents, width]
+    bias: Tensor  # float32 [latents]
+    decoder: Tensor  # float32 [latents, width], unit rows
+
+    @property
+    def latents(self) -> int:
+        return self.encoder.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.encoder.shape[1]
+
+    def to(self, device: torch.device | str) -> "Sae":
+        weights = {name: getattr(self, name).to(device) for name in ("encoder", "bias", "decoder")}
+        return replace(self, scaler=self.scaler.to(device), **weights)
+
+    @cached_property
+    def _fast_weights(self) -> tuple[Tensor, Tensor]:
+        dtype = fast_dtype(self.encoder.device)
+        return self.encoder.to(dtype), self.bias.to(dtype)
+
+    def encode(self, tokens: Tensor) -> Codes:
+        """The codes of a backbone's tokens, [tokens, width]."""
+        encoder, bias = self._fast_weights
+        x = self.scaler.apply(tokens.detach().to(encoder.device)).to(encoder.dtype)
+        limit = self.k if self.kind == "topk" else self.latents
+        return select(torch.nn.functional.linear(x, encoder, bias), limit, self.threshold)
+
+    def decode(self, codes: Codes) -> Tensor:
+        """The tokens that the codes stand for, as float32 in the backbone's units."""
+        return self.scaler.undo(codes.times(self.decoder))
+
+    def concepts(self, tokens: Tensor) -> Concepts:
+        """Each latent's maximum over an image's patches, from tokens [images, patches, width]."""
+        maxima = self.bias.new_zeros(len(tokens), self.latents)
+        # A matrix product rounds by its shape, so each image gets its own, whatever the batch.
+        for row, patches in zip(maxima, tokens, strict=True):
+            codes = self.encode(patches)
+            row.scatter_reduce_(0, codes.latents, codes.values, "amax")
+        return Concepts.from_dense(maxima.cpu().numpy())
+
+    def to_bytes(self, metadata: dict[str, str]) -> bytes:
+        """A safetensors file. `metadata` is the caller's, and comes back from `from_bytes`."""
+        own = self.to("cpu")
+        tensors = {"encoder": own.encoder, "bias": own.bias, "decoder": own.decoder, **vars(own.scaler)}
+        header = {"format": FORMAT, "kind": self.kind, "k": self.k, "threshold": self.threshold}
+        # One entry, since safetensors writes several in a random order, and equal SAEs must hash alike.
+        entry = dumps({**header, "metadata": metadata}, sort_keys=True)
+        return safetensors.torch.save(tensors, {"dataselect.sae": entry})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> tuple["Sae", dict[str, str]]:
+        try:
+            tensors = safetensors.torch.load(data)
+            header = read_header(data)
+            scaler = Scaler(tensors.pop("centre"), tensors.pop("scale"))
+            sae = cls(header["kind"], header["k"], header["threshold"], scaler, **tensors)
+            if is_sound(sae):
+                return sae, dict(header["metadata"])
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+            pass
+        raise DataselectError(NOT_AN_SAE)
+
+
+def read_header(data: bytes) -> dict:
+    """Our entry in a safetensors file's metadata, which the library reads only from a path."""
+    length = int.from_bytes(data[:8], "little")
+    header = loads(loads(data[8 : 8 + length])["__metadata__"]["dataselect.sae"])
+    if header["format"] > FORMAT:
+        raise DataselectError(f"The SAE file has the newer format {header['format']}; upgrade dataselect.")
+    return header
+
+
+def is_sound(sae: Sae) -> bool:
+    """Whether the parts fit together. The kernels check no bounds."""
+    latents, width = sae.encoder.shape
+    tensors = [sae.encoder, sae.decoder, sae.bias, sae.scaler.centre, sae.scaler.scale]
+    shapes = [(latents, width), (latents, width), (latents,), (width,), ()]
+    return (
+        [tensor.shape for tensor in tensors] == shapes
+        and all(tensor.dtype == torch.float32 and np.isfinite(tensor.numpy()).all() for tensor in tensors)
+        and sae.kind in KINDS
+        and isinstance(sae.k, int)
+        and 1 <= sae.k <= latents <= MAX_LATENTS
+        and sae.threshold >= 0
+    )
