@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import torch
+
+from dataselect.arrays import Concepts
+from dataselect.errors import UsageError
+from dataselect.graph import spaces
+from dataselect.graph.build import build_graph
+from dataselect.graph.settings import GraphSettings
+from dataselect.progress import Silent
+
+both_spaces = pytest.mark.parametrize("space", ["dense", "concepts"])
+
+
+def clustered(count, width=48, seed=0):
+    """Non-negative and half zeros, so that it serves both spaces; exact in float16."""
+    random = np.random.default_rng(seed)
+    centers = random.normal(size=(20, width))
+    points = centers[random.integers(20, size=count)] + random.normal(size=(count, width))
+    return points.clip(min=0).astype(np.float16)
+
+
+def build(points, space, groups=None, workers=1, **options):
+    given = Concepts.from_dense(points.astype(np.float32)) if space == "concepts" else points
+    settings = GraphSettings(space=space, **options)
+    return build_graph(given, groups, settings, torch.device("cpu"), workers, Silent())
+
+
+def naive(points, k, groups=None):
+    unit = points.astype(np.float64)
+    unit /= np.linalg.norm(unit, axis=1, keepdims=True)
+    cosines = unit @ unit.T
+    np.fill_diagonal(cosines, -np.inf)
+    if groups is not None:
+        cosines[groups[:, None] != groups] = -np.inf
+    neighbors = np.argsort(-cosines, axis=1, kind="stable")[:, :k]
+    similarities = np.take_along_axis(cosines, neighbors, 1)
+    missing = np.isinf(similarities)
+    return np.where(missing, -1, neighbors), np.where(missing, 0, similarities)
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    for space in (spaces.DenseSpace, spaces.ConceptSpace):
+        monkeypatch.setattr(space, "exact_rows", 300)
+        monkeypatch.setattr(space, "tile", 64)
+
+
+@both_spaces
+@pytest.mark.parametrize("per_class", [True, False])
+def test_exact_search_across_tiles_equals_all_pairs(space, per_class, small_limits):
+    points = clustered(400)
+    groups = np.random.default_rng(0).permutation(np.repeat(np.int32([0, 1, 2, 4]), [1, 4, 95, 300]))
+    graph, info = build(points, space, groups, exact=True, per_class=per_class)
+    neighbors, similarities = naive(points, 10, groups if per_class else None)
+    assert info == {"method": "exact", "recall": 1.0}
+    np.testing.assert_array_equal(graph.neighbors, neighbors)
+    np.testing.assert_allclose(graph.similarities, similarities, atol=1e-5)
+
+
+@both_spaces
+def test_the_index_reaches_its_recall_and_reports_it(space, small_limits):
+    points = clustered(2000)
+    graph, info = build(points, space)
+    neighbors, _ = naive(points, 10)
+    recall = (graph.neighbors[:, :, None] == neighbors[:, None, :]).any(2).mean()
+    assert info["method"] == "faiss"
+    assert recall >= 0.95
+    assert info["recall"] == pytest.approx(recall, abs=0.015)
+    unit = points / np.linalg.norm(points.astype(np.float64), axis=1, keepdims=True)
+    exact = np.einsum("rd,rkd->rk", unit, unit[graph.neighbors])
+    np.testing.assert_allclose(graph.similarities, exact, atol=1e-5)
+
+
+@both_spaces
+def test_the_graph_does_not_depend_on_the_workers(space, small_limits):
+    points, groups = clustered(900), np.repeat(np.int32([0, 1]), [200, 700])
+    one, three = (build(points, space, groups, workers)[0] for workers in (1, 3))
+    np.testing.assert_array_equal(one.neighbors, three.neighbors)
+    np.testing.assert_array_equal(one.similarities, three.similarities)
+    assert (groups[one.neighbors] == groups[:, None]).all()
+
+
+@both_spaces
+@pytest.mark.parametrize("count", [30, 400])
+def test_identical_samples_find_others_and_never_themselves(space, count, small_limits):
+    graph, info = build(np.repeat(clustered(1), count, 0), space)
+    assert info["recall"] == 1
+    assert (graph.neighbors >= 0).all()
+    assert (graph.neighbors != np.arange(count)[:, None]).all()
+    assert all(len(set(row)) == 10 for row in graph.neighbors.tolist())
+    np.testing.assert_allclose(graph.similarities, 1, atol=1e-5)
+
+
+@both_spaces
+def test_rows_without_a_direction_stand_apart(space):
+    points = clustered(8)
+    points[2], points[5, 0] = 0, np.nan
+    graph, _ = build(points, space)
+    assert (graph.neighbors[[2, 5]] == -1).all()
+    assert not np.isin(graph.neighbors, [2, 5]).any()
+    assert (graph.neighbors[0] >= 0).sum() == 5
+    assert (graph.similarities[graph.neighbors < 0] == 0).all()
+
+
+@both_spaces
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_pool_too_small_for_neighbours(space, count):
+    graph, _ = build(clustered(count), space)
+    np.testing.assert_array_equal(graph.neighbors, np.full((count, 10), -1))
+
+
+def test_a_read_only_mapped_file_is_searched_as_it_is(tmp_path):
+    points = clustered(50)
+    np.save(tmp_path / "points.npy", points)
+    graph, _ = build(np.load(tmp_path / "points.npy", mmap_mode="r"), "dense")
+    np.testing.assert_array_equal(graph.neighbors, naive(points, 10)[0])
+
+
+@pytest.mark.parametrize("option", [{"neighbors": 0}, {"neighbors": 10**6}, {"space": "x"}, {"seed": -1}])
+def test_wrong_settings_name_their_option(option):
+    with pytest.raises(UsageError, match=f"--{next(iter(option))}"):
+        GraphSettings(**option)
