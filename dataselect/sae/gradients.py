@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dataselect.sae import kernels
 from dataselect.sae.codes import Codes, offsets_of
-from dataselect.threads import ordered_map
+from dataselect.threads import Output, ordered_map
 
 AUX_WEIGHT = 1 / 32
 BLOCK = 256  # tokens or latents per task. It is fixed, so no sum depends on the number of workers.
@@ -33,8 +33,11 @@ class Weights(NamedTuple):
     def zeros(self) -> "Weights":
         return Weights(*map(torch.zeros_like, self))
 
-    def rows(self, block: slice) -> "Weights":
-        return Weights(*(tensor[block] for tensor in self))
+    def to(self, device: torch.device) -> "Weights":
+        return Weights(*(tensor.to(device) for tensor in self))
+
+    def arrays(self) -> list[np.ndarray]:
+        return [tensor.numpy() for tensor in self]
 
 
 @dataclass(frozen=True)
@@ -47,56 +50,63 @@ class Batch:
     levels: Tensor  # int64 [latents]: the first prefix that holds each latent
     l1: float
 
+    @property
+    def prefixes(self) -> int:
+        return int(self.levels[-1]) + 1
 
-def over_blocks(function: Callable[[slice], object], count: int, workers: int) -> list:
-    blocks = [slice(first, min(first + BLOCK, count)) for first in range(0, count, BLOCK)]
+
+def over_blocks(
+    function: Callable[[slice], Output], count: int, workers: int, size: int = BLOCK
+) -> list[Output]:
+    blocks = [slice(first, min(first + size, count)) for first in range(0, count, size)]
     return list(ordered_map(function, blocks, min(workers, len(blocks))))
 
 
 class Term(NamedTuple):
-    """One sum of squared errors, in the order of `kernels.add_gradients`."""
+    """One sum of squared errors, by latent, as `kernels.add_gradients` takes it."""
 
-    starts: np.ndarray
-    entries: np.ndarray
-    tokens: np.ndarray
-    values: np.ndarray
+    starts: np.ndarray  # [latents + 2]
+    tokens: np.ndarray  # this and the next three: [non-zeros]
     slopes: np.ndarray
-    levels: np.ndarray
-    errors: np.ndarray
-    weight: np.float32
+    error_rows: np.ndarray
+    values: np.ndarray
+    errors: np.ndarray  # [tokens × prefixes, width]
 
 
 def gradient_numba(batch: Batch, decoder: Tensor, gradient: Weights, workers: int) -> float:
     """Fill `gradient`, which must be zero, and return its norm."""
-    x, prefixes = batch.x.numpy(), int(batch.levels[-1]) + 1
-    terms = [nested_term(x, batch.codes, decoder, batch.levels.numpy(), 1 / prefixes, workers)]
-    np.add(terms[0].slopes, batch.l1 * prefixes / 2, out=terms[0].slopes)
+    x, directions, prefixes = batch.x.numpy(), decoder.numpy(), batch.prefixes
+    terms = [nested_term(x, batch.codes, directions, batch.levels.numpy(), 1 / prefixes, workers)]
+    terms[0].slopes[:] += batch.l1 / x.size
     if batch.aux is not None:
-        one_level = np.zeros(len(decoder), np.int64)
-        terms.append(nested_term(-terms[0].errors[-1], batch.aux, decoder, one_level, AUX_WEIGHT, workers))
-    arrays = [tensor.numpy() for tensor in gradient]
+        residuals, one_level = -terms[0].errors[prefixes - 1 :: prefixes], np.zeros(len(decoder), np.int64)
+        terms.append(nested_term(residuals, batch.aux, directions, one_level, AUX_WEIGHT, workers))
+    arrays = gradient.arrays()
 
     def fill(block: slice) -> float:
         for term in terms:
             kernels.add_gradients(block.start, block.stop, x, *term, *arrays)
-        return kernels.project(block.start, block.stop, decoder.numpy(), *arrays)
+        return kernels.project(block.start, block.stop, directions, *arrays)
 
     return sum(over_blocks(fill, len(decoder), workers)) ** 0.5
 
 
 def nested_term(
-    targets: np.ndarray, codes: Codes, decoder: Tensor, levels: np.ndarray, weight: float, workers: int
+    targets: np.ndarray, codes: Codes, decoder: np.ndarray, levels: np.ndarray, weight: float, workers: int
 ) -> Term:
     offsets, latents, values = codes.offsets.numpy(), codes.latents.numpy(), codes.values.numpy()
-    errors, slopes = np.empty((levels[-1] + 1, *targets.shape), np.float32), np.empty_like(values)
-    inputs = targets, offsets, latents, values, decoder.numpy(), levels
-    over_blocks(
-        lambda b: kernels.nested_errors(b.start, b.stop, *inputs, errors, slopes), len(codes), workers
-    )
-    starts = offsets_of(torch.bincount(codes.latents, minlength=len(decoder))).numpy()
-    entries = np.argsort(latents.astype(np.uint16), kind="stable")  # a radix sort
+    prefixes, width = levels[-1] + 1, targets.shape[1]
+    errors = torch.empty(len(codes), prefixes, width).numpy()  # torch aligns to cache lines; numpy does not
+    slopes, tokens, entries = np.empty_like(values), np.empty_like(latents), np.empty_like(latents)
+    arrays = targets, offsets, latents, values, decoder, levels, errors, slopes
+    over_blocks(lambda block: kernels.nested_errors(block.start, block.stop, *arrays), len(codes), workers)
+
+    starts = np.zeros(len(decoder) + 2, np.int64)
+    kernels.transpose(offsets, latents, starts, tokens, entries)
+    error_rows = tokens * prefixes + levels.repeat(np.diff(starts[:-1]))
     scale = np.float32(2 * weight / targets.size)
-    return Term(starts, entries, codes.rows().numpy(), values, slopes, levels, errors, scale)
+    slopes, values = scale * slopes[entries], scale * values[entries]
+    return Term(starts, tokens, slopes, error_rows, values, errors.reshape(-1, width))
 
 
 def gradient_torch(batch: Batch, decoder: Tensor, gradient: Weights) -> float:
@@ -117,7 +127,7 @@ def gradient_torch(batch: Batch, decoder: Tensor, gradient: Weights) -> float:
 
 
 def sparse_loss(batch: Batch, decoder: Tensor, codes: Codes, aux: Codes | None = None) -> Tensor:
-    prefixes = int(batch.levels[-1]) + 1
+    prefixes = batch.prefixes
     bags = codes.rows() * prefixes + batch.levels[codes.latents]
     by_level = replace(codes, offsets=offsets_of(torch.bincount(bags, minlength=len(codes) * prefixes)))
     errors = by_level.times(decoder).view(len(codes), prefixes, -1).cumsum(1) - batch.x[:, None]

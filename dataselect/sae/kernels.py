@@ -79,6 +79,23 @@ def select_largest(
         offsets[row + 1] = offsets[row] + np.int64(found)
 
 
+@kernel(fastmath=SUMS_MAY_REORDER, forceinline=True)
+def add_rows(
+    total: np.ndarray, table: np.ndarray, rows: np.ndarray, weights: np.ndarray, i: int, end: int
+) -> None:
+    """total += Σ weights[i] · table[rows[i]]. Four rows at a time hide the wait for each."""
+    while i + 4 <= end:
+        a, b, c, e = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
+        wa, wb, wc, we = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
+        for d in range(len(total)):
+            total[d] += wa * table[a, d] + wb * table[b, d] + wc * table[c, d] + we * table[e, d]
+        i += 4
+    for j in range(i, end):
+        a, wa = rows[j], weights[j]
+        for d in range(len(total)):
+            total[d] += wa * table[a, d]
+
+
 @kernel(fastmath=SUMS_MAY_REORDER)
 def nested_errors(
     first: int,
@@ -94,34 +111,52 @@ def nested_errors(
 ) -> None:
     """For tokens `first` to `last`, the derivatives of half the squared errors of all prefixes.
 
-    `levels[latent]` is the first prefix that holds the latent. `errors[level, token]` becomes the sum of
+    `levels[latent]` is the first prefix that holds the latent. `errors[token, level]` becomes the sum of
     the errors of that prefix and the longer ones, and `slopes` the derivative by each value.
     """
-    width = targets.shape[1]
+    prefixes, width = errors.shape[1:]
     for token in range(first, last):
-        entry = offsets[token]
-        for level in range(len(errors)):
-            error = errors[level, token]
+        own, end = errors[token], offsets[token]
+        for d in range(width):
+            own[0, d] = -targets[token, d]
+        for level in range(prefixes):
+            start = end
+            while end < offsets[token + 1] and levels[latents[end]] == level:
+                end += 1
             if level:
+                shorter, longer = own[level - 1], own[level]
                 for d in range(width):
-                    error[d] = errors[level - 1, token, d]
-            else:
-                for d in range(width):
-                    error[d] = -targets[token, d]
-            while entry < offsets[token + 1] and levels[latents[entry]] == level:
-                value, latent = values[entry], latents[entry]
-                for d in range(width):
-                    error[d] += value * decoder[latent, d]
-                entry += 1
-        for level in range(len(errors) - 1, 0, -1):
+                    longer[d] = shorter[d]
+            add_rows(own[level], decoder, latents, values, start, end)
+        for level in range(prefixes - 1, 0, -1):
+            shorter, longer = own[level - 1], own[level]
             for d in range(width):
-                errors[level - 1, token, d] += errors[level, token, d]
-        for entry in range(offsets[token], offsets[token + 1]):
+                shorter[d] += longer[d]
+        for entry in range(offsets[token], end):
             latent, slope = latents[entry], np.float32(0)
             level = levels[latent]
             for d in range(width):
-                slope += decoder[latent, d] * errors[level, token, d]
+                slope += decoder[latent, d] * own[level, d]
             slopes[entry] = slope
+
+
+@kernel()
+def transpose(
+    offsets: np.ndarray, latents: np.ndarray, starts: np.ndarray, tokens: np.ndarray, entries: np.ndarray
+) -> None:
+    """A counting sort: from `starts[latent]` on, the tokens on which a latent fired, and those non-zeros.
+
+    `starts` must be zero, and two longer than the number of latents.
+    """
+    for entry in range(len(latents)):
+        starts[latents[entry] + 2] += 1
+    for latent in range(2, len(starts)):
+        starts[latent] += starts[latent - 1]
+    for token in range(len(offsets) - 1):
+        for entry in range(offsets[token], offsets[token + 1]):
+            place = starts[latents[entry] + 1]
+            tokens[place], entries[place] = token, entry
+            starts[latents[entry] + 1] = place + 1
 
 
 @kernel(fastmath=SUMS_MAY_REORDER)
@@ -130,31 +165,41 @@ def add_gradients(
     last: int,
     x: np.ndarray,
     starts: np.ndarray,
-    entries: np.ndarray,
     tokens: np.ndarray,
-    values: np.ndarray,
     slopes: np.ndarray,
-    levels: np.ndarray,
+    error_rows: np.ndarray,
+    values: np.ndarray,
     errors: np.ndarray,
-    weight: np.float32,
     encoder: np.ndarray,
     bias: np.ndarray,
     decoder: np.ndarray,
 ) -> None:
-    """Add `weight` times one loss's gradient to those of latents `first` to `last`.
-
-    `entries[starts[latent] : starts[latent + 1]]` are the non-zeros in which a latent fired.
-    """
+    """Add one loss's gradient to those of latents `first` to `last`. The non-zeros are in latent order."""
     for latent in range(first, last):
-        level = levels[latent]
-        for i in range(starts[latent], starts[latent + 1]):
-            entry = entries[i]
-            token, value, slope = tokens[entry], weight * values[entry], weight * slopes[entry]
-            bias[latent] += slope
-            for d in range(x.shape[1]):
-                encoder[latent, d] += slope * x[token, d]
-            for d in range(x.shape[1]):
-                decoder[latent, d] += value * errors[level, token, d]
+        start, end = starts[latent], starts[latent + 1]
+        add_rows(encoder[latent], x, tokens, slopes, start, end)
+        add_rows(decoder[latent], errors, error_rows, values, start, end)
+        for i in range(start, end):
+            bias[latent] += slopes[i]
+
+
+@kernel(fastmath=SUMS_MAY_REORDER)
+def project(
+    first: int, last: int, directions: np.ndarray, encoder: np.ndarray, bias: np.ndarray, decoder: np.ndarray
+) -> float:
+    """Drop the part of the decoder's gradient that would stretch its rows; return the squared norm of all."""
+    total = 0.0
+    for latent in range(first, last):
+        along = np.float32(0)
+        for d in range(decoder.shape[1]):
+            along += decoder[latent, d] * directions[latent, d]
+        squares = bias[latent] * bias[latent]
+        for d in range(decoder.shape[1]):
+            across = decoder[latent, d] - along * directions[latent, d]
+            squares += across * across + encoder[latent, d] * encoder[latent, d]
+            decoder[latent, d] = across
+        total += squares
+    return total
 
 
 @kernel(fastmath=SUMS_MAY_REORDER, error_model="numpy")
@@ -184,22 +229,3 @@ def adam_rows(
             shrink = one / np.sqrt(length + tiny)
             for d in range(weights.shape[1]):
                 weights[row, d] *= shrink
-
-
-@kernel(fastmath=SUMS_MAY_REORDER)
-def project(
-    first: int, last: int, directions: np.ndarray, encoder: np.ndarray, bias: np.ndarray, decoder: np.ndarray
-) -> float:
-    """Drop the part of the decoder's gradient that would stretch its rows; return the squared norm of all."""
-    total = 0.0
-    for latent in range(first, last):
-        along = np.float32(0)
-        for d in range(decoder.shape[1]):
-            along += decoder[latent, d] * directions[latent, d]
-        squares = bias[latent] * bias[latent]
-        for d in range(decoder.shape[1]):
-            across = decoder[latent, d] - along * directions[latent, d]
-            squares += across * across + encoder[latent, d] * encoder[latent, d]
-            decoder[latent, d] = across
-        total += squares
-    return total

@@ -1,5 +1,7 @@
 """How sparse and how faithful an SAE is, on images that it was not trained on."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,15 +20,14 @@ def measure(
     sae: Sae, tokens: np.ndarray, held_out: np.ndarray, trained: np.ndarray, workers: int
 ) -> dict[str, float]:
     """The metrics over all patches of the `held_out` images, in the scaler's units."""
-    positions = positions_of(held_out, tokens.shape[1])
+    patches = tokens.shape[1]
+    positions = positions_of(held_out, patches)
     totals = add_up(sae, tokens, positions, workers)
     variance = totals["square"] - totals["sum"].square().sum() / len(positions)
     # Few held-out images cannot tell a dead latent from a rare one, so training images join them, with
     # enough tokens that an average latent would fire FAIR_FIRINGS times.
-    extra = trained[: -(-FAIR_FIRINGS * sae.latents // (sae.k * tokens.shape[1]))]
-    firings = (
-        totals["firings"] + add_up(sae, tokens, positions_of(extra, tokens.shape[1]), workers)["firings"]
-    )
+    extra = trained[: math.ceil(FAIR_FIRINGS * sae.latents / (sae.k * patches))]
+    firings = totals["firings"] + add_up(sae, tokens, positions_of(extra, patches), workers)["firings"]
     return {
         "l0": float(totals["firings"].sum() / len(positions)),
         "dead_share": float((firings == 0).float().mean()),
@@ -38,7 +39,7 @@ def measure(
 
 
 def add_up(sae: Sae, tokens: np.ndarray, positions: np.ndarray, workers: int) -> dict[str, Tensor]:
-    chunks = np.array_split(np.sort(positions), -(-len(positions) // CHUNK))
+    chunks = np.array_split(np.sort(positions), math.ceil(len(positions) / CHUNK))
     totals: dict[str, Tensor] = {}
     for sums in ordered_map(lambda chunk: chunk_sums(sae, read_tokens(tokens, chunk)), chunks, workers):
         totals = {name: totals.get(name, 0) + value.cpu().double() for name, value in sums.items()}
@@ -66,11 +67,15 @@ def code_alignment(sae: Sae, tokens: Tensor) -> float:
     """CKNNA between tokens and their codes, both under the cosine kernel."""
     tokens = tokens.to(sae.decoder.device)
     codes = sae.encode(tokens)
-    dense = sae.decoder.new_zeros(len(codes), sae.latents).index_put_(
-        (codes.rows(), codes.latents), codes.values
-    )
-    x, z = (torch.nn.functional.normalize(points) for points in (sae.scaler.apply(tokens), dense))
-    return cknna((x @ x.T).cpu(), (z @ z.T).cpu())
+    columns = sae.decoder.new_zeros(sae.latents, len(codes))
+    columns[codes.latents, codes.rows()] = codes.values
+    x = sae.scaler.apply(tokens)
+    return cknna(cosines(x @ x.T), cosines(codes.times(columns)))
+
+
+def cosines(products: Tensor) -> Tensor:
+    lengths = products.diagonal().sqrt().clamp(min=1e-12)
+    return (products / lengths / lengths[:, None]).cpu()
 
 
 def cknna(first: Tensor, second: Tensor, k: int = CKNNA_NEIGHBORS) -> float:

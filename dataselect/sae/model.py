@@ -36,7 +36,7 @@ class Scaler:
     @classmethod
     def fit(cls, tokens: Tensor) -> "Scaler":
         tokens = tokens.float()
-        distances = (tokens - tokens[:1024].median(0).values).norm(dim=1)
+        distances = (tokens - tokens[:256].median(0).values).norm(dim=1)
         usual = tokens[distances <= OUTLIER * distances.median()]
         centre = usual.mean(0)
         spread = (usual - centre).square().mean().sqrt()
@@ -44,8 +44,10 @@ class Scaler:
 
     def apply(self, tokens: Tensor) -> Tensor:
         x = tokens.to(torch.float32, copy=True).sub_(self.centre)
-        limit = OUTLIER * math.sqrt(len(self.centre))
-        return x.mul_(torch.minimum(self.scale, limit / x.norm(dim=-1, keepdim=True)))
+        lengths = x.norm(dim=-1, keepdim=True)
+        if not math.isfinite(lengths.sum()):
+            raise DataselectError("The backbone gave tokens that are not finite; use another --backbone.")
+        return x.mul_(torch.minimum(self.scale, OUTLIER * math.sqrt(len(self.centre)) / lengths))
 
     def undo(self, x: Tensor) -> Tensor:
         return x / self.scale + self.centre

@@ -5,8 +5,9 @@ import math
 import numpy as np
 import torch
 
+from dataselect.devices import fast_dtype
 from dataselect.sae import kernels
-from dataselect.sae.gradients import Weights
+from dataselect.sae.gradients import Weights, over_blocks
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 MAX_NORM = 1.0
@@ -19,22 +20,32 @@ def adam_factors(step: int, rate: float, norm: float) -> np.ndarray:
     return np.array([MAX_NORM / max(norm, MAX_NORM), BETA1, BETA2, rate, EPSILON * correction], np.float32)
 
 
-def adam_numba(
-    weights: Weights, gradient: Weights, mean: Weights, square: Weights, factors: np.ndarray
-) -> None:
-    """Take one step in place, and zero the gradient."""
-    for name, *tensors in zip(Weights._fields, weights, gradient, mean, square, strict=True):
-        kernels.adam_rows(*(np.atleast_2d(tensor.numpy()) for tensor in tensors), factors, name == "decoder")
+class Adam:
+    """Either step moves `weights` in place, refreshes `fast_encoder`, and zeroes `gradient`."""
 
+    def __init__(self, weights: Weights) -> None:
+        self.weights, self.gradient = weights, weights.zeros()
+        self.mean, self.square = weights.zeros(), weights.zeros()
+        self.fast_encoder = weights.encoder.to(fast_dtype(weights.encoder.device), copy=True)
 
-def adam_torch(
-    weights: Weights, gradient: Weights, mean: Weights, square: Weights, factors: np.ndarray
-) -> None:
-    """The same on any device."""
-    clip, beta1, beta2, rate, epsilon = factors.tolist()
-    for w, g, m, v in zip(weights, gradient, mean, square, strict=True):
-        m.lerp_(g.mul_(clip), 1 - beta1)
-        v.lerp_(g.square_(), 1 - beta2)
-        w.addcdiv_(m, v.sqrt().add_(epsilon), value=-rate)
-        g.zero_()
-    weights.decoder.copy_(torch.nn.functional.normalize(weights.decoder))
+    def step_numba(self, factors: np.ndarray, workers: int) -> None:
+        parts = self.weights, self.gradient, self.mean, self.square
+        encoder, bias, decoder = zip(*(part.arrays() for part in parts), strict=True)
+
+        def update(block: slice) -> None:
+            kernels.adam_rows(*(array[block] for array in decoder), factors, True)
+            kernels.adam_rows(*(array[block] for array in encoder), factors, False)
+            self.fast_encoder[block] = self.weights.encoder[block]
+
+        kernels.adam_rows(*(array[None] for array in bias), factors, False)
+        over_blocks(update, len(self.fast_encoder), workers)
+
+    def step_torch(self, factors: np.ndarray) -> None:
+        clip, beta1, beta2, rate, epsilon = factors.tolist()
+        for w, g, m, v in zip(self.weights, self.gradient, self.mean, self.square, strict=True):
+            m.lerp_(g.mul_(clip), 1 - beta1)
+            v.lerp_(g.square_(), 1 - beta2)
+            w.addcdiv_(m, v.sqrt().add_(epsilon), value=-rate)
+            g.zero_()
+        self.weights.decoder.copy_(torch.nn.functional.normalize(self.weights.decoder))
+        self.fast_encoder.copy_(self.weights.encoder)

@@ -76,7 +76,7 @@ def plan_training(settings: SaeSettings, tokens: int) -> Schedule:
         batch=batch,
         steps=steps,
         warmup=min(steps // 12, FULL_WARMUP),
-        peak_rate=1e-3,
+        peak_rate=4e-3,
         dead_window=max(min(steps // 10, FULL_DEAD_WINDOW // batch), 1),
         aux_k=max(latents // 32, 1),
     )

@@ -1,20 +1,27 @@
 """Training an SAE on a sample of patch tokens, from the split to the metrics."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from dataselect.arrays import Checkpoint
-from dataselect.devices import torch_threads
+from dataselect.devices import fast_dtype, torch_threads
 from dataselect.errors import DataselectError
 from dataselect.progress import Progress
 from dataselect.sae.batches import Batches, hold_out, read_tokens
+from dataselect.sae.codes import select
+from dataselect.sae.gradients import Weights
 from dataselect.sae.metrics import measure
 from dataselect.sae.model import Sae, Scaler
-from dataselect.sae.settings import SaeSettings, Schedule, plan_training
-from dataselect.sae.trainer import Trainer, initial_weights
+from dataselect.sae.settings import SaeSettings, plan_training
+from dataselect.sae.trainer import Trainer
 
-SCALER_TOKENS = 16_384
+POINT_SHARE = 0.8
+RIDGE = 0.1
+START_TOKENS = 8192
 GAIN_TOKENS = 256
 
 
@@ -37,7 +44,8 @@ def train_sae(
     trained, held_out = hold_out(len(tokens), rng)
     batches = Batches(tokens, trained, schedule.batch, settings.seed)
     with torch_threads(1), torch.no_grad():
-        trainer = start(first_tokens(batches, schedule).to(device), settings, schedule, workers, rng)
+        scaler, weights = start(batches, settings, schedule.latents, rng)
+        trainer = Trainer(settings, schedule, scaler.to(device), weights.to(device), workers)
         run(trainer, batches, checkpoint, progress)
         sae = trainer.sae()
         metrics = measure(sae, tokens, held_out, trained, workers)
@@ -45,17 +53,36 @@ def train_sae(
     return sae, {**metrics, **sizes, "held_out_images": len(held_out)}
 
 
-def first_tokens(batches: Batches, schedule: Schedule) -> Tensor:
-    steps = -(-max(SCALER_TOKENS, schedule.latents + GAIN_TOKENS) // schedule.batch)
-    return read_tokens(batches.tokens, np.concatenate([batches.positions(step) for step in range(steps)]))
-
-
 def start(
-    sample: Tensor, settings: SaeSettings, schedule: Schedule, workers: int, rng: np.random.Generator
-) -> Trainer:
+    batches: Batches, settings: SaeSettings, latents: int, rng: np.random.Generator
+) -> tuple[Scaler, Weights]:
+    steps = math.ceil(max(START_TOKENS, latents) / batches.size)
+    sample = read_tokens(batches.tokens, np.concatenate([batches.positions(step) for step in range(steps)]))
     scaler = Scaler.fit(sample)
-    points, others = scaler.apply(sample[-schedule.latents :]), scaler.apply(sample[:GAIN_TOKENS])
-    return Trainer(settings, schedule, scaler, initial_weights(points, others, settings, rng), workers)
+    return scaler, initial_weights(scaler.apply(sample), settings, latents, rng)
+
+
+def initial_weights(x: Tensor, settings: SaeSettings, latents: int, rng: np.random.Generator) -> Weights:
+    """Each decoder row starts near one of the tokens `x`; its encoder row is that direction, whitened.
+
+    Without whitening, the latents that lie along the main axes win every token, and the others die early.
+    """
+    noise = torch.from_numpy(rng.standard_normal((latents, x.shape[1]), np.float32))
+    decoder = normalize(POINT_SHARE * normalize(x[-latents:]) + (1 - POINT_SHARE) * normalize(noise))
+    covariance = x.T @ x / len(x) + RIDGE * torch.eye(x.shape[1])
+    encoder = normalize(decoder @ torch.linalg.inv(covariance))
+    gain, cut = fit_gain(x[:GAIN_TOKENS], encoder, decoder, settings)
+    return Weights(gain * encoder, torch.full((latents,), -gain * cut), decoder)
+
+
+def fit_gain(x: Tensor, encoder: Tensor, decoder: Tensor, settings: SaeSettings) -> tuple[float, float]:
+    """The factor on the scores that decodes `x` best, and for ReLU the cut that leaves k of them a token."""
+    scores, limit, cut = x @ encoder.T, settings.k, 0.0
+    if settings.kind == "relu":
+        limit, cut = len(encoder), max(float(scores.flatten().topk(settings.k * len(x)).values[-1]), 0)
+    decoded = select((scores - cut).to(fast_dtype(x.device)), limit).times(decoder)
+    gain = float((decoded * x).sum() / decoded.square().sum())
+    return gain if gain > 0 else 1.0, cut
 
 
 def run(trainer: Trainer, batches: Batches, checkpoint: Checkpoint, progress: Progress) -> None:
