@@ -1,0 +1,94 @@
+"""Giving a field one type, though samples and shards disagree on it."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MAX_NESTED_CHARACTERS = 2048
+INTEGER = r"^-?(0|[1-9]\d{0,17})(\.0*)?$"  # spreadsheets and pandas write 3 as 3.0
+DECIMAL = r"^[-+]?((0|[1-9]\d{0,15})(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?$"
+NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-"]
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType | None:
+    """The type that a column has in the catalog, or None if it is no single small value."""
+    if pa.types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if is_text(kind) or kind == pa.uint64():
+        return pa.string()
+    if pa.types.is_integer(kind):
+        return pa.int64()
+    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return pa.float64()
+    return kind if pa.types.is_temporal(kind) or kind in (pa.bool_(), pa.null()) else None
+
+
+def plain_columns(table: pa.Table) -> dict[str, pa.ChunkedArray]:
+    kinds = {field.name: plain_type(field.type) for field in table.schema}
+    return {name: convert(table[name], kind) for name, kind in kinds.items() if kind is not None}
+
+
+def common_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
+    distinct = set(kinds) - {pa.null()}
+    if len(distinct) == 1:
+        return distinct.pop()
+    return pa.float64() if distinct == {pa.int64(), pa.float64()} else pa.string()
+
+
+def convert(column: Any, kind: pa.DataType) -> Any:
+    return column if column.type == kind else column.cast(kind, safe=False)
+
+
+def from_values(values: list[Any]) -> pa.Array:
+    """Python values as one column: numbers if all are, else text."""
+    kinds = set(map(type, values)) - {type(None)}
+    if (len(kinds) <= 1 or kinds == {int, float}) and not kinds & {list, dict}:
+        try:
+            column = pa.array(values)
+            return convert(column, plain_type(column.type) or pa.string())
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            pass
+    return pa.array([_as_text(value) for value in values], pa.string())
+
+
+def _as_text(value: Any) -> bytes | None:
+    """A list or an object is kept as JSON if it is short."""
+    if value is None:
+        return None
+    if isinstance(value, list | dict | bool):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+        if len(value) > MAX_NESTED_CHARACTERS:
+            return None
+    return str(value).encode(errors="replace")
+
+
+def blank_to_null(column: Any) -> Any:
+    trimmed = pc.utf8_trim_whitespace(column)
+    return pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+
+
+def all_match(column: Any, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(column, pattern)).as_py())
+
+
+def numbers_if_all(column: Any) -> Any:
+    """Text as integers, floats or booleans if every value is one. `007` and long ids stay text."""
+    lowered = pc.utf8_lower(pc.utf8_trim_whitespace(column))
+    values = pc.if_else(pc.is_in(lowered, pa.array(NO_NUMBER)), None, lowered)
+    if all_match(values, INTEGER):
+        return pc.replace_substring_regex(values, r"\.0*$", "").cast(pa.int64())
+    if all_match(values, DECIMAL):
+        return values.cast(pa.float64())
+    return values.cast(pa.bool_()) if all_match(values, "^(true|false)$") else column
+
+
+def listed(names: Iterable[str], most: int = 30) -> str:
+    shown = [name[:40] for name in names]
+    return ", ".join(shown[:most] + ["…"] * (len(shown) > most))

@@ -1,0 +1,108 @@
+"""From an image's bytes to the square of pixels that a backbone sees."""
+
+import io
+import math
+import warnings
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from dataselect.errors import BadSample
+from dataselect.pool.model import MAX_PIXELS
+
+Box = tuple[float, float, float, float]
+
+Image.init()
+# Never left to Pillow's own list: its EPS reader runs Ghostscript.
+FORMATS = [name for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF") if name in Image.OPEN]
+UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+TOO_LARGE = f"the image is over the limit of {MAX_PIXELS // 10**6} million pixels"
+
+# Pillow warns of large images and odd metadata, once per image and without naming it. We have our own limit.
+warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImagePlugin)$")
+
+
+def decode(data: bytes, size: int, crop: float = 1.0) -> np.ndarray:
+    """uint8 [size, size, 3]: the centre square, `crop` of the short side wide, upright and on white."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise BadSample(TOO_LARGE)
+        return np.array(_square(image, size, crop))
+    except (BadSample, MemoryError):
+        raise
+    except Exception as error:  # Pillow's readers raise nearly anything on damaged bytes
+        raise BadSample(_reason(error)) from None
+
+
+def dimensions(data: bytes) -> tuple[int, int] | None:
+    """Width and height when upright, from the header alone."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+    except Exception:
+        return None
+    return (image.height, image.width) if _orientation(image) >= 5 else image.size
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return TOO_LARGE
+    if isinstance(error, UnidentifiedImageError):
+        return "the image is in no known format"
+    return "the image is cut off" if "truncated" in str(error).lower() else "the image is damaged"
+
+
+def _orientation(image: Image.Image) -> int:
+    """Pillow turns a TIFF by itself."""
+    if "exif" not in image.info or image.format == "TIFF":
+        return 1
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # broken EXIF is common, and the pixels are fine
+        return 1
+    return int(orientation) if orientation in UPRIGHT else 1
+
+
+def _square(image: Image.Image, size: int, crop: float) -> Image.Image:
+    orientation = _orientation(image)
+    box = _draft(image, size, crop)
+    square = _resizable(image).resize((size, size), Image.Resampling.BICUBIC, box, reducing_gap=2.0)
+    if orientation in UPRIGHT:  # a centred square can be turned last, when it is small
+        square = square.transpose(UPRIGHT[orientation])
+    if square.mode == "RGBA":
+        square = Image.alpha_composite(Image.new("RGBA", square.size, "white"), square)
+    return square if square.mode == "RGB" else square.convert("RGB")
+
+
+def _draft(image: Image.Image, size: int, crop: float) -> Box:
+    """Let a JPEG decode at 1/2, 1/4 or 1/8 where enough pixels remain. Gives the square at that scale."""
+    least = math.ceil(size / crop)
+    drafted = image.draft(None, (least, least))
+    width, height = drafted[1][2:] if drafted else image.size
+    side = min(width, height) * crop
+    return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
+
+
+def _resizable(image: Image.Image) -> Image.Image:
+    """In a mode of 8 bits that Pillow can interpolate."""
+    if image.mode.startswith(("I", "F")):
+        return _eight_bits(image)
+    if image.has_transparency_data:
+        return image if image.mode == "RGBA" else image.convert("RGBA")
+    return image if image.mode in ("RGB", "L") else image.convert("RGB")
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """`convert` clips at 255, which turns a 16-bit image white."""
+    values = np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
+    white = max(float(values.max()), 1.0 if image.mode == "F" else 65535.0)
+    values *= 255 / white
+    return Image.fromarray(values.clip(0, 255, out=values).round(out=values).astype(np.uint8))

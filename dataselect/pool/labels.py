@@ -1,0 +1,70 @@
+"""Turning whichever field holds the labels into `label` and `label_name`."""
+
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dataselect.errors import DataselectError
+from dataselect.pool import columns
+
+UNLABELLED = -1
+MAX_NAMED_LABEL = 5_000_000
+
+
+def as_labels(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Null where a label is blank or -1."""
+    if pa.types.is_floating(column.type):
+        column = pc.if_else(pc.is_nan(column), None, column)
+    column = columns.convert(column, kind)
+    if columns.is_text(kind):
+        column = columns.blank_to_null(column)
+    return pc.if_else(pc.equal(column, pa.scalar(UNLABELLED).cast(kind)), None, column)
+
+
+def are_whole(column: pa.Array) -> bool:
+    return pc.all(pc.or_(pc.equal(pc.floor(column), column), pc.is_nan(column))).as_py() is not False
+
+
+def merged_names(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
+    """Shards may number their classes differently. The first one's numbers hold, and new names follow."""
+    distinct = list(dict.fromkeys(lists))
+    known = set(distinct[0])
+    later = dict.fromkeys(name for names in distinct[1:] for name in names if name not in known)
+    return (*distinct[0], *later)
+
+
+def renumbered(labels: pa.Array, own: tuple[str, ...], merged: tuple[str, ...]) -> pa.Array:
+    if own == merged[: len(own)]:
+        return labels
+    places = {name: place for place, name in reversed(list(enumerate(merged)))}
+    numbers = pa.array([places[name] for name in own], pa.int64())
+    return numbers.take(pc.index_in(labels, pa.array(range(len(own)), pa.int64())))
+
+
+class Namer:
+    """Names labels, from a file of the user's or from the shards' own lists."""
+
+    def __init__(self, names: Mapping[str, str], file: str | None) -> None:
+        self._by_label, self._file = names, file
+        self._labels = pa.array(list(names), pa.string())
+        self._names = pa.array(list(names.values()), pa.string())
+
+    def __call__(self, labels: pa.Array) -> pa.Array:
+        """A label that is text names itself, unless the file has a name for it."""
+        text = labels.cast(pa.string())
+        names = self._names.take(pc.index_in(text, self._labels))
+        if self._file and not columns.is_text(labels.type) and names.null_count > labels.null_count:
+            unnamed = labels.filter(pc.is_null(names)).drop_null()[0]
+            raise DataselectError(
+                f"{self._file} has no name for label {unnamed}: its lines count from 0, "
+                "so add the name or start each line with its label's number."
+            )
+        return pc.coalesce(names, text)
+
+    def in_order(self) -> tuple[str, ...] | None:
+        """The names of the labels 0, 1, …; a gap is named by its number."""
+        last = max((int(label) for label in self._by_label if label.isdecimal()), default=-1)
+        if not 0 <= last <= MAX_NAMED_LABEL:
+            return None
+        return tuple(self._by_label.get(str(label), str(label)) for label in range(last + 1))
