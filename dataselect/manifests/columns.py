@@ -4,10 +4,12 @@
 installed. That takes longer than a whole cut of a finished ranking.
 """
 
+from typing import TypeAlias
+
 import numpy as np
 import pyarrow as pa
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def from_numpy(values: np.ndarray) -> pa.Array:
@@ -29,6 +31,12 @@ def text_scalar(text: str) -> pa.Scalar:
     data = text.encode()
     offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
     return pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)])[0]
+
+
+def widened(table: pa.Table) -> pa.Table:
+    """With 64-bit offsets in text columns: `take` joins their chunks, and a pool's captions pass 2 GB."""
+    fields = [field.with_type(pa.large_string()) if is_text(field.type) else field for field in table.schema]
+    return table.cast(pa.schema(fields))
 
 
 def is_text(kind: pa.DataType) -> bool:

@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 from dataselect.errors import DataselectError, UsageError
 from dataselect.manifests.columns import is_text
 from dataselect.manifests.model import COLUMNS, Manifest, ShardMark
-from dataselect.manifests.places import ending, explained, fetched, local_path, publishing, shown
+from dataselect.manifests.places import ending, explained, fetched, local_path, publishing
 from dataselect.pool.model import Shard
+from dataselect.pool.urls import redact
 from dataselect.progress import Progress, Silent
 
 VERSION = 1
@@ -39,6 +40,10 @@ class Export:
     catalog: Path | None = None  # supplies labels and captions, wherever they came from
     progress: Progress = field(default_factory=Silent)
 
+    def __post_init__(self) -> None:
+        if self.shard_size < 1:
+            raise UsageError(f"--shard-size is a number of samples: give 1 or more, not {self.shard_size}.")
+
 
 def is_export(path: str) -> bool:
     return path.endswith(("/", os.sep))
@@ -50,11 +55,15 @@ def check_output(path: str, root: str | None = None) -> None:
         return
     if not is_export(path) and ending(path) not in ENDINGS:
         raise UsageError(
-            f"-o {shown(path)} names no format: end it in {', '.join(ENDINGS)}, or in / for shards."
+            f"-o {redact(path)} names no format: end it in {', '.join(ENDINGS)}, or in / for shards."
         )
     with explained("write", path):
         if local := local_path(path):
             _check_writable(local, path)
+        if is_export(path):
+            from dataselect.manifests.staging import check_folder
+
+            check_folder(path, root)
 
 
 def _check_writable(local: Path, path: str) -> None:
@@ -72,14 +81,19 @@ def write_manifest(manifest: Manifest, path: str, export: Export | None = None) 
     """Replace `path` in one step. Returns the line to print: its absolute name, or the shards' pattern."""
     check_output(path, manifest.root)
     if len(manifest) == 0:
-        raise DataselectError(f"No sample is left, so {shown(path)} was not written: loosen the selection.")
+        raise DataselectError(f"No sample is left, so {redact(path)} was not written: loosen the selection.")
     if path == "-":
         _write(manifest, ".tsv", sys.stdout.buffer)
         sys.stdout.buffer.flush()
         return path
+    if is_export(path):
+        from dataselect.manifests.export import export_shards
+
+        with explained("write", path):
+            return export_shards(manifest, path, export or Export())
     with explained("write", path), publishing(path) as temporary, temporary.open("wb") as file:
         _write(manifest, ending(path), file)
-    return str(local_path(path) or shown(path))
+    return str(local_path(path) or redact(path))
 
 
 def _write(manifest: Manifest, kind: str, file: BinaryIO) -> None:
@@ -125,13 +139,13 @@ def piped_path(path: str) -> str:
 
 def read_manifest(path: str) -> Manifest:
     path = piped_path(path)
-    name = shown(path)
+    name = redact(path)
     if ending(path) not in ENDINGS:
         raise UsageError(f"{name} is not a manifest: give a file that ends in {', '.join(ENDINGS)}.")
     with explained("read", path), fetched(path) as local:
         try:
             manifest = _read(local, ending(path), name)
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, EOFError) as error:
             raise DataselectError(f"{name} is not a readable manifest ({error}): make it again.") from None
     return _checked(manifest, name)
 
@@ -144,8 +158,16 @@ def _read(local: Path, kind: str, name: str) -> Manifest:
 
     if kind == ".npy":
         return Manifest(uids.read_uids(local))
-    table = read_table(str(local))
-    return Manifest(table if kind == ".jsonl" else text.without_guards(table))
+    table = _known_columns(read_table(local))
+    return Manifest(table if kind == ".jsonl" else text.from_cells(table))
+
+
+def _known_columns(table: pa.Table) -> pa.Table:
+    found = {title.lower(): title for title in table.column_names}
+    titles = [title for title in COLUMNS if title in found]
+    return pa.Table.from_arrays(
+        [table[found[title]] for title in titles], titles, metadata=table.schema.metadata
+    )
 
 
 def _read_parquet(local: Path, name: str) -> Manifest:
@@ -157,7 +179,7 @@ def _read_parquet(local: Path, name: str) -> Manifest:
                 f"{VERSION}: upgrade dataselect."
             )
         table = file.read([column for column in file.schema_arrow.names if column.lower() in COLUMNS])
-    table = table.replace_schema_metadata()
+    table = _known_columns(table.replace_schema_metadata())
     if about is None:
         return Manifest(table)
     marks = {unit: ShardMark(**mark) for unit, mark in about["shards"].items()}
@@ -165,12 +187,10 @@ def _read_parquet(local: Path, name: str) -> Manifest:
 
 
 def _checked(manifest: Manifest, name: str) -> Manifest:
-    """Keep the columns that we know, under their own names and types."""
-    given = manifest.table
-    columns = {title.strip().lower(): given.column(index) for index, title in enumerate(given.column_names)}
-    known = {title: _typed(columns[title], title, name) for title in COLUMNS if title in columns}
-    manifest = replace(manifest, table=pa.Table.from_arrays(list(known.values()), list(known)))
-    if not manifest.has_keys and "uid" not in known:
+    titles = manifest.table.column_names
+    columns = [_typed(manifest.table[title], title, name) for title in titles]
+    manifest = replace(manifest, table=pa.Table.from_arrays(columns, titles))
+    if not manifest.has_keys and "uid" not in titles:
         raise DataselectError(
             f"{name} has neither the columns shard and key nor uid: add them to its header."
         )

@@ -1,7 +1,8 @@
 """Finding a manifest's rows in the pool."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +20,15 @@ class Match:
     positions: np.ndarray  # int64, for each of `rows` the first row of the manifest that names it
 
 
-def match(manifest: Manifest, catalog: pa.Table, marks: Mapping[str, ShardMark]) -> Match:
+def match(
+    manifest: Manifest, catalog: pa.Table, marks: Mapping[str, ShardMark], root: str | None = None
+) -> Match:
     """Match by shard and key, or by uid where the manifest has no keys. Fails if no row matches."""
+    manifest = _rebased(manifest, root, marks)
     refuse_replaced(manifest, marks)
     wanted, present = _identities(manifest, catalog)
+    if manifest.has_keys and manifest.root is None:
+        wanted = _mended(wanted, present)
     found = pc.index_in(present, value_set=wanted, skip_nulls=True)  # per catalog row
     rows = np.flatnonzero(to_numpy(found.is_valid()))
     if len(rows) == 0:
@@ -42,12 +48,53 @@ def refuse_replaced(manifest: Manifest, marks: Mapping[str, ShardMark]) -> None:
         for unit, old in manifest.shards.items()
         if unit in marks and marks[unit].digest != old.digest and not (old.folder or marks[unit].folder)
     }
-    if changed and (replaced := sorted(changed.intersection(manifest.table["shard"].unique().to_pylist()))):
-        others = f" (and {counted(len(replaced) - 1, 'other shard')})" if len(replaced) > 1 else ""
-        raise DataselectError(
-            f"{replaced[0]}{others} holds other images than when the manifest was made: "
-            "make the manifest again, or put the old data back."
-        )
+    used = manifest.table["shard"].unique().to_pylist() if changed else ()
+    if names := sorted(changed.intersection(used)):
+        raise replaced(names)
+
+
+def replaced(names: Sequence[str]) -> DataselectError:
+    others = f" (and {counted(len(names) - 1, 'other')})" if len(names) > 1 else ""
+    return DataselectError(
+        f"Shard {names[0]}{others} holds other images than when the manifest was made: "
+        "make the manifest again, or put the old data back."
+    )
+
+
+def _rebased(manifest: Manifest, root: str | None, marks: Mapping[str, ShardMark]) -> Manifest:
+    """Name shards from the pool's `root`, where the manifest was made of a wider or a narrower SOURCE."""
+    if root is None or manifest.root in (None, root):
+        return manifest
+    names = manifest.table["shard"].combine_chunks().dictionary_encode()
+    moved = {name: _relative(f"{manifest.root}/{name}", root) for name in names.dictionary.to_pylist()}
+    if {mark.name for mark in marks.values()}.isdisjoint(moved.values()):
+        return manifest  # the pool itself has moved, and took its names along
+    column = pa.array(moved.values(), pa.string()).take(names.indices)
+    table = manifest.table.set_column(manifest.table.column_names.index("shard"), "shard", column)
+    kept = [replace(old, name=moved[old.name]) for old in manifest.shards.values() if old.name in moved]
+    return replace(manifest, table=table, shards={mark.name: mark for mark in kept})
+
+
+def _relative(path: str, root: str) -> str:
+    return posixpath.relpath(f"/{path}", f"/{root}")
+
+
+def _mended(wanted: Column, present: Column) -> Column:
+    """Spreadsheets turn `000012` into `12`, and people pad cells. Undo that where one sample alone fits."""
+    exact = pc.is_in(wanted, value_set=present)
+    if pc.all(exact).as_py():
+        return wanted
+    loose = _loosely(present)
+    counts = pc.value_counts(loose)
+    sole = pc.is_in(loose, value_set=counts.field("values").filter(pc.equal(counts.field("counts"), 1)))
+    fitting = pc.index_in(_loosely(wanted), value_set=loose.filter(sole))
+    return pc.if_else(exact, wanted, pc.coalesce(present.filter(sole).take(fitting), wanted))
+
+
+def _loosely(names: Column) -> Column:
+    unpadded = pc.replace_substring_regex(pc.utf8_trim_whitespace(names), r"\s*\x00\s*", "\0")
+    bare_shard = pc.replace_substring_regex(unpadded, r"^0+(\d+\x00)", r"\1")
+    return pc.replace_substring_regex(bare_shard, r"(\x00)0*(\d+)(\.0+)?$", r"\1\2")
 
 
 def _identities(manifest: Manifest, catalog: pa.Table) -> tuple[Column, Column]:

@@ -1,6 +1,7 @@
 """Files that are named by a local path or by any fsspec URL."""
 
-import os
+import errno
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -9,27 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from dataselect.errors import DataselectError
+from dataselect.pool import urls
+from dataselect.pool.urls import redact
 from dataselect.work.files import atomic
 
 
 def local_path(place: str) -> Path | None:
     """None for a remote place."""
-    name = place.removeprefix("file://")
-    return None if "://" in name else Path(os.path.abspath(os.path.expanduser(name)))
-
-
-def shown(place: str) -> str:
-    """The place without credentials."""
-    if local_path(place):
-        return place
-    from dataselect.pool.sources import redact
-
-    return redact(place)
+    url = urls.absolute(place)
+    return None if urls.is_remote(url) else Path(url)
 
 
 def ending(place: str) -> str:
-    name = place if local_path(place) else place.partition("?")[0]
-    return os.path.splitext(name)[1].lower()
+    return f".{urls.ending(urls.split_query(place)[0])}"
 
 
 def filesystem(place: str) -> tuple[Any, str]:
@@ -44,16 +37,25 @@ def explained(action: str, place: str) -> Iterator[None]:
     """Turn a storage error into a sentence. Remote clients raise their own types, with the whole URL."""
     try:
         yield
-    except (DataselectError, BrokenPipeError):
+    except DataselectError:
         raise
     except Exception as error:
         if local_path(place) and not isinstance(error, OSError):
             raise
-        from dataselect.pool.sources import redact
+        raise DataselectError(
+            f"Cannot {action} {redact(place)} ({_cause(error)}): {_remedy(error)}."
+        ) from None
 
-        cause = "it does not exist" if isinstance(error, FileNotFoundError) else None
-        cause = cause or getattr(error, "strerror", None) or redact(str(error)) or type(error).__name__
-        raise DataselectError(f"Cannot {action} {shown(place)}: {cause}.") from None
+
+def _cause(error: Exception) -> str:
+    text = "it is not there" if isinstance(error, FileNotFoundError) else getattr(error, "strerror", None)
+    return redact(text or str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def _remedy(error: Exception) -> str:
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return "free some space on the disk, and run the command again"
+    return "check the path and your access to it"
 
 
 @contextmanager
@@ -89,8 +91,10 @@ def fetched(place: str) -> Iterator[Path]:
     if path := local_path(place):
         yield path
         return
-    storage, remote = filesystem(place)
+    from dataselect.pool.storage import open_file  # it retries, and resumes a dropped connection
+
     with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, Path(remote.partition("?")[0]).name)
-        storage.get_file(remote, str(copy))
+        copy = Path(folder, f"manifest{ending(place)}")
+        with open_file(place) as source, copy.open("wb") as target:
+            shutil.copyfileobj(source, target)
         yield copy

@@ -28,9 +28,16 @@ def write_delimited(table: pa.Table, file: BinaryIO, delimiter: str) -> None:
     csv.write_csv(table, file, options)
 
 
-def without_guards(table: pa.Table) -> pa.Table:
-    """Undo what `write_delimited` did for spreadsheets."""
-    return _map_text(table, f"^'({FORMULA})", r"\1")
+def from_cells(table: pa.Table) -> pa.Table:
+    """Undo `write_delimited`. The table has a manifest's columns, all as text."""
+    from dataselect.pool.tables import typed_columns
+
+    about = [name for name in table.column_names if name not in ("shard", "key")]
+    typed = typed_columns(table.select(about), keep_as_text="uid")
+    columns = {name: typed.get(name, table[name]) for name in table.column_names}
+    if "label" in typed and not pa.types.is_integer(typed["label"].type):
+        columns["label"] = pc.if_else(pc.equal(table["label"], ""), None, table["label"])
+    return _map_text(pa.table(columns), f"^'({FORMULA})", r"\1")
 
 
 def write_json_lines(table: pa.Table, file: BinaryIO) -> None:

@@ -1,0 +1,179 @@
+"""`-o DIR/`: a selection as new, shuffled WebDataset shards.
+
+Each sample's place in the shuffle is drawn first. One pass over the source shards then deals the samples
+into a spool file per new shard, and each spool is put in order. So the shuffle is uniform over the whole
+selection, every source is read once, and neither memory nor spare disk grows with the images' bytes.
+"""
+
+import json
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from dataselect.errors import DataselectError, counted
+from dataselect.manifests.columns import from_numpy, is_text, widened
+from dataselect.manifests.formats import VERSION, Export
+from dataselect.manifests.matching import match
+from dataselect.manifests.model import Manifest
+from dataselect.manifests.originals import Members, Picks, find_picks, locate_shards
+from dataselect.manifests.places import local_path
+from dataselect.manifests.staging import RECORD, SIZES, Staging, staged
+from dataselect.manifests.text import write_delimited
+from dataselect.pool.urls import redact
+from dataselect.progress import Progress
+
+ANNOTATIONS = ("shard", "key", "uid", "label", "caption")
+KEYS = "keys.csv"
+CLASSES = "classes.txt"
+BUFFER = 32 << 20  # bytes held before the spools are appended to
+BLOCK = tarfile.BLOCKSIZE
+
+
+def export_shards(manifest: Manifest, place: str, export: Export) -> str:
+    """Returns the brace pattern of the new shards."""
+    manifest, annotations, classes = _annotate(manifest, export.catalog)
+    picks = find_picks(annotations, export.shards or locate_shards(manifest), manifest.shards)
+    positions = np.random.default_rng(export.seed).permutation(len(manifest))
+    sizes = _sizes(len(manifest), export.shard_size)
+    with staged(place, export.catalog and export.catalog.parent) as staging:
+        spools = _Spools(staging.scratch, len(manifest), export.shard_size)
+        _deal(picks, classes, positions, spools, export.progress)
+        with export.progress.task("write shards", len(sizes), "shards") as advance:
+            for number, name in enumerate(sizes):
+                staging.add(spools.to_tar(number, staging.scratch / name))
+                advance(1)
+        _add_keys(staging, manifest, positions, sizes, export.shard_size)
+        _add_notes(staging, manifest, sizes, classes, export.seed)
+    first, last = (name.removesuffix(".tar") for name in (min(sizes), max(sizes)))
+    return f"{str(local_path(place) or redact(place)).rstrip('/')}/{{{first}..{last}}}.tar"
+
+
+def _annotate(manifest: Manifest, catalog: Path | None) -> tuple[Manifest, pa.Table, list[str]]:
+    """The manifest's rows that are in the pool, their labels and captions, and the pool's classes."""
+    if catalog is None:
+        return manifest, manifest.table, _classes(manifest.table)
+    with pq.ParquetFile(catalog) as file:
+        pool = file.read([name for name in ANNOTATIONS if name in file.schema_arrow.names])
+    found = match(manifest, pool, {})
+    manifest = replace(manifest, table=manifest.table.take(from_numpy(found.positions)))
+    return manifest, widened(pool).take(from_numpy(found.rows)), _classes(pool)
+
+
+def _classes(table: pa.Table) -> list[str]:
+    """`cls` holds a number. Counting over the whole pool gives every export of it the same ones."""
+    if "label" not in table.column_names or not is_text(table["label"].type):
+        return []
+    return sorted(table["label"].drop_null().unique().to_pylist())
+
+
+def _sizes(samples: int, shard_size: int) -> dict[str, int]:
+    starts = range(0, samples, shard_size)
+    digits = max(5, len(str(len(starts) - 1)))
+    return {f"{n:0{digits}}.tar": min(shard_size, samples - start) for n, start in enumerate(starts)}
+
+
+def _new_key(position: int) -> str:
+    return f"{position:09}"
+
+
+def _deal(
+    picks: Sequence[Picks], classes: list[str], positions: np.ndarray, spools: "_Spools", progress: Progress
+) -> None:
+    numbers = {name: number for number, name in enumerate(classes)}
+    with progress.task("export", len(positions), "samples") as advance:
+        for pick in picks:
+            for row, _, members in pick.read(numbers):
+                position = int(positions[row])
+                spools.add(position, b"".join(_tar_blocks(_new_key(position), members)))
+                advance(1)
+    spools.flush()
+    if lost := int(np.count_nonzero(spools.lengths == 0)):
+        raise DataselectError(
+            f"The pool lacks {counted(lost, 'row')} of the manifest, or they are repeats: "
+            "export it with `filter --within`, which leaves those out."
+        )
+
+
+def _tar_blocks(key: str, members: Members) -> Iterator[bytes]:
+    """No time, owner or old name is written, so equal selections give equal files."""
+    for name, data in members.items():
+        header = tarfile.TarInfo(f"{key}.{name}")
+        header.size = len(data)
+        yield header.tobuf()
+        yield data
+        yield bytes(-len(data) % BLOCK)
+
+
+class _Spools:
+    """Per new shard, a file of its samples' tar blocks in their order of arrival."""
+
+    def __init__(self, folder: Path, samples: int, shard_size: int) -> None:
+        self.lengths = np.zeros(samples, np.int64)  # by position in the shuffle
+        self._offsets = np.zeros(samples, np.int64)
+        self._folder, self._shard_size = folder, shard_size
+        self._ends: dict[int, int] = defaultdict(int)
+        self._waiting: dict[int, list[bytes]] = defaultdict(list)
+        self._held = 0
+
+    def add(self, position: int, blocks: bytes) -> None:
+        number = position // self._shard_size
+        self._offsets[position], self.lengths[position] = self._ends[number], len(blocks)
+        self._ends[number] += len(blocks)
+        self._waiting[number].append(blocks)
+        self._held += len(blocks)
+        if self._held > BUFFER:
+            self.flush()
+
+    def flush(self) -> None:
+        """One file is open at a time, since there may be more shards than descriptors."""
+        for number, samples in self._waiting.items():
+            with self._path(number).open("ab", buffering=1 << 20) as spool:
+                spool.writelines(samples)
+        self._waiting.clear()
+        self._held = 0
+
+    def to_tar(self, number: int, path: Path) -> Path:
+        span = slice(number * self._shard_size, (number + 1) * self._shard_size)
+        with self._path(number).open("rb") as spool, path.open("wb", buffering=1 << 20) as tar:
+            for offset, length in zip(self._offsets[span].tolist(), self.lengths[span].tolist(), strict=True):
+                spool.seek(offset)
+                tar.write(spool.read(length))
+            tar.write(bytes(2 * BLOCK))  # the end marker
+            tar.write(bytes(-tar.tell() % tarfile.RECORDSIZE))
+        self._path(number).unlink()
+        return path
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{number}.spool"
+
+
+def _add_keys(
+    staging: Staging, manifest: Manifest, positions: np.ndarray, sizes: dict[str, int], shard_size: int
+) -> None:
+    """The map from new names to old ones. It is itself a manifest of the pool."""
+    shards = pc.take(pa.array(list(sizes)), positions // shard_size)
+    keys = pa.array(map(_new_key, positions.tolist()), pa.string())
+    table = manifest.table.append_column("new_shard", shards).append_column("new_key", keys)
+    with (staging.scratch / KEYS).open("wb") as file:
+        write_delimited(table, file, ",")
+    staging.add(staging.scratch / KEYS)
+
+
+def _add_notes(
+    staging: Staging, manifest: Manifest, sizes: dict[str, int], classes: list[str], seed: int
+) -> None:
+    notes = {SIZES: json.dumps(sizes, indent=1)}
+    if classes:
+        notes[CLASSES] = "".join(f"{' '.join(name.splitlines())}\n" for name in classes)
+    about = {"version": VERSION, "root": manifest.root, "recipe": dict(manifest.recipe), "seed": seed}
+    notes[RECORD] = json.dumps({**about, "files": [*sizes, KEYS, *notes]}, indent=1, default=str)
+    for name, text in notes.items():
+        (staging.scratch / name).write_text(text, encoding="utf-8")
+        staging.add(staging.scratch / name)

@@ -1,0 +1,144 @@
+"""`--where`: one SQL condition over the samples' columns, run by a DuckDB that cannot reach any file."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dataselect.errors import DataselectError, UsageError
+from dataselect.manifests.columns import from_numpy, to_numpy
+
+ROW = "dataselect row"  # window functions reorder rows, so each carries its number
+LISTED_COLUMNS = 40
+EXAMPLE = """--where "width >= 200 AND caption LIKE '%dog%'\""""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    passed: np.ndarray  # bool, per row
+    unknown: np.ndarray  # bool: neither true nor false, because a value is missing
+
+
+@dataclass(frozen=True)
+class Where:
+    text: str
+    names: frozenset[str]  # every identifier that may be a column, in lower case as SQL compares them
+    star: bool  # it has a `*` or `COLUMNS(…)`, which may mean any column
+
+    @classmethod
+    def parse(cls, text: str) -> "Where":
+        with _locked() as database:
+            (tree,) = database.execute("SELECT json_serialize_sql(?)", [f"SELECT {text}"]).fetchone()
+        nodes = list(_nodes(_condition(json.loads(tree), text)))
+        names = (name.lower() for node in nodes for name in node.get("column_names", ()))
+        return cls(text, frozenset(names), any(node.get("class") == "STAR" for node in nodes))
+
+    def mentions(self, column: str) -> bool:
+        return column.lower() in self.names
+
+    def columns(self, available: Iterable[str]) -> list[str]:
+        """Those of `available` that the condition reads."""
+        return [column for column in available if self.star or self.mentions(column)]
+
+    def check(self, schema: pa.Schema) -> None:
+        """Fail now, without any data, on an unknown column or a wrong type."""
+        self.evaluate(pa.Table.from_batches([], schema))
+
+    def evaluate(self, table: pa.Table) -> Outcome:
+        """The table is `samples` to a subquery."""
+        import duckdb
+
+        try:
+            answers = self._answers(self._samples(table))
+        except duckdb.Error as error:
+            raise DataselectError(_explained(error, table.column_names)) from None
+        if not pa.types.is_boolean(answers[1].type) or answers.shape != (table.num_rows, 2):
+            raise UsageError(f"--where must be true or false for each sample, as in {EXAMPLE}.")
+        passed, unknown = np.zeros((2, table.num_rows), bool)
+        rows = to_numpy(answers[0])
+        unknown[rows] = to_numpy(answers[1].is_null())
+        passed[rows] = to_numpy(pc.and_kleene(answers[1], answers[1].is_valid()))
+        return Outcome(passed, unknown)
+
+    def _samples(self, table: pa.Table) -> pa.Table:
+        names = self.columns(table.column_names)
+        columns = [_nan_as_null(table[name]) for name in names]
+        return pa.Table.from_arrays([from_numpy(np.arange(table.num_rows)), *columns], [ROW, *names])
+
+    def _answers(self, samples: pa.Table) -> pa.Table:
+        with _locked(samples) as database:
+            return pa.table(database.sql(f'SELECT "{ROW}", ({self.text}\n) FROM samples'))
+
+
+@contextmanager
+def _locked(samples: pa.Table | None = None) -> Iterator[Any]:
+    """An expression could otherwise call `read_text`, load an extension, or scan a Python variable."""
+    import duckdb
+
+    settings: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "python_enable_replacements": False,
+        "temp_directory": "",
+    }
+    with duckdb.connect(config=settings) as database:
+        if samples is not None:
+            database.register("samples", samples)
+        database.execute("SET enable_progress_bar = false")  # it draws on stdout
+        database.execute("SET enable_external_access = false")
+        database.execute("SET lock_configuration = true")
+        yield database
+
+
+def _condition(tree: dict[str, Any], text: str) -> dict[str, Any]:
+    """The one expression of a parsed `SELECT …` that has nothing else."""
+    if tree["error"]:
+        cause = tree["error_message"].splitlines()[0]
+        raise UsageError(f"--where {text!r} is not valid SQL ({cause}): write it as in {EXAMPLE}.")
+    query = tree["statements"][0]["node"]
+    bare = query.get("from_table", {}).get("type") == "EMPTY" and not query["modifiers"]
+    if len(tree["statements"]) > 1 or not bare or len(query["select_list"]) != 1 or query["where_clause"]:
+        raise UsageError(f"--where takes one condition, not {text!r}: join several as in {EXAMPLE}.")
+    return query["select_list"][0]
+
+
+def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict):
+        yield tree
+        tree = list(tree.values())
+    if isinstance(tree, list):
+        for branch in tree:
+            yield from _nodes(branch)
+
+
+def _nan_as_null(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """DuckDB puts NaN above every number, so `score > 0.3` would keep the samples that have no score."""
+    if not pa.types.is_floating(column.type):
+        return column
+    if pa.types.is_float16(column.type):
+        column = column.cast(pa.float32())
+    missing = pc.is_nan(column)
+    return pc.if_else(missing, pa.nulls(1, column.type)[0], column) if pc.any(missing).as_py() else column
+
+
+def _explained(error: Exception, columns: list[str]) -> str:
+    cause = re.sub(r"^[\w ]+ Error: ", "", str(error).splitlines()[0]).rstrip(".!")
+    if unknown := re.match(r'Referenced column "?(.+?)"? (was )?not found', cause):
+        listed = ", ".join(columns[:LISTED_COLUMNS]) + (", …" if len(columns) > LISTED_COLUMNS else "")
+        return (
+            f"--where names no column {unknown[1]!r}: use one of {listed}, and put text in 'single quotes'."
+        )
+    if "disabled" in cause:
+        return "--where cannot read files: join them with --metadata, and name their columns."
+    if ROW in cause:
+        return "--where judges each sample: give an aggregate a window, as in `width > avg(width) OVER ()`."
+    typed = "cast" in cause or "convert" in cause
+    return (
+        f"--where failed ({cause}): {'convert the value with TRY_CAST' if typed else 'mend the condition'}."
+    )

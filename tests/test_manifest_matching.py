@@ -1,0 +1,69 @@
+import random
+
+import pyarrow as pa
+import pytest
+
+from dataselect.errors import DataselectError
+from dataselect.manifests.matching import match
+from dataselect.manifests.model import Manifest, ShardMark
+
+
+def table_of(*samples):
+    return pa.table(dict(zip(("shard", "key"), zip(*samples, strict=True), strict=True)))
+
+
+def marks_of(folder=False, **digests):
+    return {name: ShardMark(name, f"stamp of {digest}", digest, folder) for name, digest in digests.items()}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_equals_a_dictionary_lookup(seed):
+    rng = random.Random(seed)
+    everything = [(shard, key) for shard in ("a", "a/b", "b") for key in ("1", "b/1", "x", "y", "z")]
+    pool, wanted = rng.sample(everything, 10), rng.choices(everything, k=20)
+    found = match(Manifest(table_of(*wanted)), table_of(*pool), {})
+    expected = [sample for sample in dict.fromkeys(wanted) if sample in pool]
+    assert [pool[row] for row in found.rows] == expected
+    assert found.positions.tolist() == [wanted.index(sample) for sample in expected]
+    assert found.unmatched == sum(sample not in pool for sample in wanted)
+
+
+def test_a_uid_names_every_sample_that_has_it():
+    catalog = table_of(*[("a", key) for key in "wxyz"]).append_column("uid", [["AB", None, "cd", "ab"]])
+    manifest = Manifest(pa.table({"uid": ["cd", "ab", "ef", None]}))
+    found = match(manifest, catalog, {})
+    assert (found.rows.tolist(), found.unmatched) == ([2, 0, 3], 2)
+    with pytest.raises(DataselectError, match="this pool has none"):
+        match(manifest, catalog.drop_columns("uid"), {})
+
+
+def test_no_match_fails_and_shows_both_sides():
+    with pytest.raises(DataselectError, match=r"shard 'x'.*shard 'a'"):
+        match(Manifest(table_of(("x", "1"))), table_of(("a", "1")), {})
+
+
+def test_lost_zeros_and_padding_are_mended_only_where_that_is_certain():
+    catalog = table_of(("a", "0012"), ("a", "007"), ("a", "07"), ("a", "000"), ("003", "x.jpg"))
+    wanted = table_of(("a", "12"), ("a", "7"), ("a ", " 0.0"), ("3", "x.jpg"), ("a", "07"))
+    found = match(Manifest(wanted), catalog, {})
+    assert (found.rows.tolist(), found.unmatched) == ([0, 3, 4, 2], 1)
+    assert match(Manifest(wanted, "/pool"), catalog, {}).rows.tolist() == [2]  # no spreadsheet saves Parquet
+
+
+def test_a_replaced_shard_is_refused_only_if_the_manifest_draws_on_it():
+    catalog = table_of(("a", "1"), ("b", "1"))
+    manifest = Manifest(table_of(("a", "1")), "/pool", shards=marks_of(a="x", b="y"))
+    assert match(manifest, catalog, marks_of(a="x", b="new")).rows.tolist() == [0]
+    assert match(manifest, catalog, marks_of(folder=True, a="grown")).rows.tolist() == [0]
+    with pytest.raises(DataselectError, match="Shard a holds other images"):
+        match(manifest, catalog, marks_of(a="new", b="y"))
+
+
+def test_a_manifest_of_a_wider_or_narrower_source():
+    wide, narrow = table_of(("0.tar", "k"), ("b/0.tar", "k")), table_of(("0.tar", "k"))
+    wide_marks, narrow_marks = marks_of(**{"0.tar": "x", "b/0.tar": "y"}), marks_of(**{"0.tar": "y"})
+    of_narrow = Manifest(narrow, "/pool/b", shards=narrow_marks)
+    assert match(of_narrow, wide, wide_marks, "/pool").rows.tolist() == [1]
+    assert match(of_narrow, narrow, narrow_marks, "/moved").rows.tolist() == [0]
+    found = match(Manifest(wide, "/pool", shards=wide_marks), narrow, narrow_marks, "/pool/b")
+    assert (found.positions.tolist(), found.unmatched) == ([1], 1)
