@@ -8,12 +8,23 @@ from dataselect.errors import UsageError
 KINDS = ("topk", "batchtopk", "relu")
 MAX_LATENTS = 65_536  # a latent is stored as uint16
 
-# The paper's settings, which the largest pools get.
 FULL_TOKENS = 100_000_000
-FULL_LATENTS = 16_384
-FULL_BATCH = 16_384
-FULL_WARMUP = 500
-FULL_DEAD_WINDOW = 10_000_000
+MIN_STEPS = 600  # a small pool is gone through more than once
+MAX_WARMUP = 500  # steps
+
+# From how many tokens on: latents, batch, peak learning rate. The last row is the paper's. Latents grow
+# slowly because each image of the pool pays for them: 4,096 cost a twentieth of DINOv2-S on a CPU.
+SIZES = (
+    (0, 512, 256, 4e-3),
+    (16_000, 1024, 256, 4e-3),
+    (64_000, 2048, 256, 4e-3),
+    (200_000, 2048, 512, 4e-3),
+    (500_000, 4096, 1024, 4e-3),
+    (3_000_000, 4096, 2048, 4e-3),
+    (10_000_000, 8192, 4096, 2e-3),
+    (40_000_000, 16_384, 8192, 1.4e-3),
+    (90_000_000, 16_384, 16_384, 1e-3),
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +40,7 @@ class SaeSettings:
             raise UsageError(f"--kind {self.kind} is not a kind of SAE; use topk, batchtopk or relu.")
         if self.latents is not None and not 1 <= self.latents <= MAX_LATENTS:
             raise UsageError(f"--latents must be from 1 to {MAX_LATENTS:,}, not {self.latents:,}.")
-        most = self.latents or FULL_LATENTS
+        most = self.latents or MAX_LATENTS
         if not 1 <= self.k <= most:
             raise UsageError(f"--k must be from 1 to the number of latents, {most:,}, not {self.k:,}.")
         if self.steps is not None and self.steps < 1:
@@ -66,25 +77,8 @@ def token_budget(pool_tokens: int) -> int:
 
 def plan_training(settings: SaeSettings, tokens: int) -> Schedule:
     """The sizes for a sample of this many tokens."""
-    latents = settings.latents or max(default_latents(tokens), settings.k)
-    batch = nearest_power_of_two(math.sqrt(tokens), 256, FULL_BATCH)
-    if tokens > 0.9 * FULL_TOKENS:
-        batch = FULL_BATCH
-    steps = settings.steps or max(math.ceil(token_budget(tokens) / batch), 300)
-    return Schedule(
-        latents=latents,
-        batch=batch,
-        steps=steps,
-        warmup=min(steps // 12, FULL_WARMUP),
-        peak_rate=4e-3,
-        dead_window=max(min(steps // 10, FULL_DEAD_WINDOW // batch), 1),
-        aux_k=max(latents // 32, 1),
-    )
-
-
-def default_latents(tokens: int) -> int:
-    return nearest_power_of_two(4096 * (tokens / 1e6) ** 0.3, 256, FULL_LATENTS)
-
-
-def nearest_power_of_two(value: float, least: int, most: int) -> int:
-    return min(max(2 ** round(math.log2(value)), least), most)
+    _, latents, batch, peak_rate = max(row for row in SIZES if row[0] <= tokens)
+    latents = settings.latents or max(latents, settings.k)
+    steps = settings.steps or max(math.ceil(token_budget(tokens) / batch), MIN_STEPS)
+    warmup, dead_window = min(steps // 12, MAX_WARMUP), max(steps // 10, 1)
+    return Schedule(latents, batch, steps, warmup, peak_rate, dead_window, aux_k=max(latents // 32, 1))

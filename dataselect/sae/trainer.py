@@ -15,24 +15,18 @@ from dataselect.sae.optimiser import Adam, adam_factors
 from dataselect.sae.settings import SaeSettings, Schedule
 
 PREFIXES = 10
-POWER = 1.5
-START_L1 = 1.0
-L1_GAIN = 0.05
-THRESHOLD_GAIN = 0.05
+L1_RANGE = (1e-3, 1e3)
+FOLLOW = 0.05  # how fast BatchTopK's threshold and ReLU's penalty follow the batches
 SCALARS = ("step", "threshold", "l1")
 
 
 def sample_levels(latents: int, rng: np.random.Generator) -> np.ndarray:
     """Matryoshka's prefixes for one step, as the first prefix that holds each latent.
 
-    The last prefix is the whole dictionary. The other lengths have a Pareto tail, P(length > m) = 1/√m.
+    The last prefix is the whole dictionary, and the other lengths are drawn uniformly.
     """
-    lengths = np.arange(1, latents)
-    # Gumbel noise on the log-probabilities samples without replacement.
-    keys = -POWER * np.log(lengths) + rng.gumbel(size=len(lengths))
-    count = min(PREFIXES, latents) - 1
-    chosen = lengths[np.argpartition(-keys, count - 1)[:count]]
-    return np.bincount(chosen, minlength=latents).cumsum()
+    lengths = 1 + rng.choice(latents - 1, min(PREFIXES, latents) - 1, replace=False)
+    return np.bincount(lengths, minlength=latents).cumsum()
 
 
 class Trainer:
@@ -41,12 +35,15 @@ class Trainer:
     ) -> None:
         self.settings, self.schedule, self.scaler, self.workers = settings, schedule, scaler, workers
         self.device = weights.encoder.device
-        self.use_numba = self.device.type == "cpu"
         self.weights, self.adam = weights, Adam(weights)
         self.last_fired = torch.zeros(schedule.latents, dtype=torch.int64, device=self.device)
         self.step = 0
         self.threshold = 0.0
-        self.l1 = START_L1 if settings.kind == "relu" else 0.0
+        self.l1 = 1.0 if settings.kind == "relu" else 0.0
+
+    @property
+    def use_numba(self) -> bool:
+        return self.device.type == "cpu"
 
     def advance(self, tokens: Tensor) -> None:
         """Learn from one batch of the backbone's tokens."""
@@ -92,10 +89,11 @@ class Trainer:
         """Note which latents fired, follow BatchTopK's cut, and steer ReLU's penalty towards an L0 of k."""
         self.last_fired.index_fill_(0, codes.latents, self.step)
         if self.settings.kind == "batchtopk" and len(codes.values):
-            gain = max(THRESHOLD_GAIN, 1 / (self.step + 1))
+            gain = max(FOLLOW, 1 / (self.step + 1))
             self.threshold += gain * (float(codes.values.min()) - self.threshold)
-        excess = len(codes.values) / (len(codes) * self.settings.k) - 1
-        self.l1 *= math.exp(L1_GAIN * min(excess, 1))
+        if self.settings.kind == "relu":
+            excess = len(codes.values) / (len(codes) * self.settings.k) - 1
+            self.l1 = float(np.clip(self.l1 * math.exp(FOLLOW * min(excess, 1)), *L1_RANGE))
 
     def sae(self) -> Sae:
         return Sae(self.settings.kind, self.settings.k, self.threshold, self.scaler, *self.weights)
