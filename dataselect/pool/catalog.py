@@ -1,13 +1,10 @@
 """The catalog: one table of the whole pool, with a row per sample and a column per small field."""
 
-import hashlib
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dataselect.errors import DataselectError, counted
@@ -15,7 +12,14 @@ from dataselect.pool import columns, labels
 from dataselect.pool.class_names import read_class_names
 from dataselect.pool.fields import FOLDER, Batch, Fields, Layout
 from dataselect.pool.joins import join_all
-from dataselect.pool.model import CAPTION_FIELDS, LABEL_FIELDS, Annotations, CatalogSummary, Shard
+from dataselect.pool.model import (
+    CAPTION_FIELDS,
+    LABEL_FIELDS,
+    OWN_COLUMNS,
+    Annotations,
+    CatalogSummary,
+    Shard,
+)
 from dataselect.pool.urls import redact
 
 __all__ = ["Annotations", "CatalogSummary", "write_catalog"]
@@ -88,8 +92,10 @@ class _Plan:
     """The catalog's columns, and how a batch of fields becomes rows."""
 
     def __init__(self, fields: Fields, annotations: Annotations) -> None:
-        self.label = _Role(fields, "--label", annotations.label, (*LABEL_FIELDS, FOLDER))
         self.caption = _Role(fields, "--caption", annotations.caption, CAPTION_FIELDS)
+        # A lone `images/` folder with captions is a place to keep them, and no class.
+        usual = LABEL_FIELDS if self.caption.sources and fields.is_one_folder() else (*LABEL_FIELDS, FOLDER)
+        self.label = _Role(fields, "--label", annotations.label, usual)
         self.label_type = self._label_type(fields, annotations.label)
         own_names = [names for layout in fields.layouts if (names := self.label.own_names(layout))]
         self._merged = labels.merged_names(own_names) if own_names else ()
@@ -129,8 +135,8 @@ class _Plan:
             "label": self.label_type,
             "label_name": pa.string() if self.namer else None,
             "caption": pa.string() if self.caption.sources else None,
-            "width": types.get("width") and _size_type(types["width"]),
-            "height": types.get("height") and _size_type(types["height"]),
+            "width": types.get("width"),
+            "height": types.get("height"),
         }
         required = {"shard": pa.string(), "key": pa.string(), "has_image": pa.bool_()}
         return required | {name: kind for name, kind in optional.items() if kind is not None}
@@ -138,16 +144,15 @@ class _Plan:
     def _other_fields(self, fields: Fields, leading: Mapping[str, pa.DataType]) -> dict[str, str]:
         """Each further column and its field. A field whose name now means something else is `meta_NAME`."""
         spellings = fields.spellings()
-        others = {spellings[name]: name for name in fields.types() if name not in (*leading, FOLDER)}
-        if self.caption.names() == ["txt"]:
-            others.pop(spellings["txt"])
-        for name, sources in (("label", self.label.names()), ("caption", self.caption.names())):
-            is_a_copy = name in sources or sources == ["txt"] or not sources
-            if name in spellings and not is_a_copy:
-                others[f"meta_{name}"] = name
-        if "label" in spellings and self.label_type is None:
-            others["meta_label"] = others.pop(spellings["label"])
-        return others
+        captions = self.caption.names()
+        copies = {FOLDER, *OWN_COLUMNS, "uid", "width", "height"}
+        copies |= {"label"} & set(self.label.names()) | {"caption"} & set(captions)
+        copies |= {"txt", "caption"} if captions == ["txt"] else set()
+        return {
+            f"meta_{name}" if name in (*leading, "label") else spellings[name]: name
+            for name in fields.types()
+            if name not in copies
+        }
 
     def rows(self, layout: Layout, batch: Batch) -> pa.RecordBatch:
         made = {name: batch[field] for name, field in self._others.items()}
@@ -166,10 +171,6 @@ class _Plan:
         return labels.renumbered(column, own, self._merged) if own and column.type == pa.int64() else column
 
 
-def _size_type(kind: pa.DataType) -> pa.DataType:
-    return pa.int64() if kind == pa.float64() else kind
-
-
 class _Tally:
     """Counts and digests, which do not depend on how the rows were cut into batches."""
 
@@ -178,26 +179,19 @@ class _Tally:
         self.rows = self.with_image = 0
         self.nulls = dict.fromkeys(names, 0)
         self.classes: set[int | str] = set()
-        self._hashes = {name: (hashlib.sha256(), hashlib.sha256()) for name in names}
+        self._hashes = {name: columns.Digest() for name in names}
 
     def add(self, rows: pa.RecordBatch) -> None:
         self.rows += len(rows)
         self.with_image += rows["has_image"].true_count
         if "label" in self.nulls:
             self.classes.update(rows["label"].unique().drop_null().to_pylist())
-        for name, (lengths, contents) in self._hashes.items():
+        for name, digest in self._hashes.items():
             self.nulls[name] += rows[name].null_count
-            text = rows[name].cast(pa.string())
-            lengths.update(np.asarray(pc.binary_length(text).fill_null(-1)).tobytes())
-            values = text.drop_null()
-            joined = pc.binary_join(pa.ListArray.from_arrays([0, len(values)], values), "")
-            contents.update(joined[0].as_buffer())
+            digest.add(rows[name])
 
     def digests(self) -> dict[str, str]:
-        pairs = {
-            name: lengths.digest() + contents.digest() for name, (lengths, contents) in self._hashes.items()
-        }
-        return {name: hashlib.sha256(pair).hexdigest()[:32] for name, pair in pairs.items()}
+        return {name: digest.hexdigest() for name, digest in self._hashes.items()}
 
 
 def _notes(plan: _Plan, tally: _Tally) -> Iterator[str]:

@@ -1,11 +1,16 @@
 """Giving a field one type, though samples and shards disagree on it."""
 
+import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from dataselect.pool.model import CAPTION_FIELDS, OWN_COLUMNS, first_text
 
 MAX_NESTED_CHARACTERS = 2048
 INTEGER = r"^-?(0|[1-9]\d{0,17})(\.0*)?$"  # spreadsheets and pandas write 3 as 3.0
@@ -42,8 +47,34 @@ def common_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
     return pa.float64() if distinct == {pa.int64(), pa.float64()} else pa.string()
 
 
+def common_types(fields: Iterable[tuple[str, pa.DataType]]) -> dict[str, pa.DataType]:
+    kinds = defaultdict(set)
+    for name, kind in fields:
+        kinds[name].add(kind)
+    return {name: common_type(found) for name, found in kinds.items()}
+
+
+def concatenated(tables: list[pa.Table]) -> pa.Table:
+    types = common_types((field.name, field.type) for table in tables for field in table.schema)
+    alike = [{name: convert(table[name], types[name]) for name in table.column_names} for table in tables]
+    return pa.concat_tables(map(pa.table, alike), promote_options="default")
+
+
 def convert(column: Any, kind: pa.DataType) -> Any:
     return column if column.type == kind else column.cast(kind, safe=False)
+
+
+def column_name(name: str) -> str:
+    return f"meta_{name}" if name.lower() in OWN_COLUMNS else name
+
+
+def small_value(name: str, value: Any) -> Any:
+    """None for a vector, a long list or another picture."""
+    if not isinstance(value, list | dict):
+        return None if hasattr(value, "dtype") else value
+    if name.lower() in CAPTION_FIELDS:
+        return first_text(value) or None
+    return None if len(value) > 64 or (isinstance(value, dict) and "bytes" in value) else value
 
 
 def from_values(values: list[Any]) -> pa.Array:
@@ -92,3 +123,23 @@ def numbers_if_all(column: Any) -> Any:
 def listed(names: Iterable[str], most: int = 30) -> str:
     shown = [name[:40] for name in names]
     return ", ".join(shown[:most] + ["…"] * (len(shown) > most))
+
+
+class Digest:
+    """A hash of a column of text or of vectors that does not depend on how it is cut into pieces."""
+
+    def __init__(self) -> None:
+        self._lengths, self._contents = hashlib.sha256(), hashlib.sha256()
+
+    def add(self, column: pa.Array) -> None:
+        if hasattr(column.type, "value_type") and not pa.types.is_dictionary(column.type):
+            lengths, contents = pc.list_value_length(column), np.asarray(column.flatten()).data
+        else:
+            text = column.cast(pa.string())
+            whole = pa.ListArray.from_arrays([0, len(text)], text.fill_null(""))
+            lengths, contents = pc.binary_length(text), pc.binary_join(whole, "")[0].as_buffer()
+        self._lengths.update(np.asarray(lengths.cast(pa.int64()).fill_null(-1)).data)
+        self._contents.update(contents)
+
+    def hexdigest(self) -> str:
+        return hashlib.sha256(self._lengths.digest() + self._contents.digest()).hexdigest()[:32]

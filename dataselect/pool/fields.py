@@ -3,7 +3,6 @@
 Fields go by their lower-cased names here, since SQL does not tell `Width` from `width`.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +15,11 @@ from dataselect.pool import columns
 from dataselect.pool.index import names_in
 from dataselect.pool.joins import PATH, Join
 from dataselect.pool.model import Shard
+from dataselect.pool.parquet import rows_per_batch
 
 FOLDER = "\0folder"  # the class that a subfolder stands for
 BATCH_ROWS = 1 << 16
+BATCH_BYTES = 64 << 20
 
 Batch = dict[str, pa.Array]
 
@@ -39,26 +40,24 @@ class Fields:
         self._indexes = indexes
         self.counts: list[int] = []
         self.joins: list[Join] = []
-        self.layouts: list[Layout] = []  # the distinct ones
         self._layout_ids: list[int] = []
         known: dict[Layout, int] = {}
         for shard, path in indexes:
             with pq.ParquetFile(path) as file:
                 self.counts.append(file.metadata.num_rows)
                 self._layout_ids.append(known.setdefault(_layout(shard, file.schema_arrow), len(known)))
-        self.layouts = list(known)
+        self.layouts = list(known)  # the distinct ones
+
+    def is_one_folder(self) -> bool:
+        return len({shard.name for shard, _ in self._indexes}) == 1
 
     def joined_types(self) -> dict[str, pa.DataType]:
         return {name.lower(): kind for join in self.joins for name, kind in join.types.items()}
 
     def types(self) -> dict[str, pa.DataType]:
         """A joined column replaces the samples' own field of that name."""
-        kinds = defaultdict(set)
-        for layout in self.layouts:
-            for name, kind in layout.types().items():
-                kinds[name].add(kind)
-        joined = self.joined_types()
-        return {name: columns.common_type(found) for name, found in kinds.items()} | joined
+        own = columns.common_types(field for layout in self.layouts for field in layout.types().items())
+        return own | self.joined_types()
 
     def spellings(self) -> dict[str, str]:
         names = [name for layout in self.layouts for name, _ in layout.fields]
@@ -88,14 +87,14 @@ class Fields:
     def _gathered(self, only: Collection[str] | None) -> Iterator[tuple[Layout, pa.Table]]:
         """Small indexes together and large ones in pieces, so that the work per batch pays."""
         waiting: list[pa.RecordBatch] = []
-        current = rows = 0
+        current = rows = size = 0
         for (shard, path), layout_id in zip(self._indexes, self._layout_ids, strict=True):
             for piece in _pieces(shard, path, self.layouts[layout_id], only):
-                if waiting and (layout_id != current or rows >= BATCH_ROWS):
+                if waiting and (layout_id != current or rows >= BATCH_ROWS or size >= BATCH_BYTES):
                     yield self.layouts[current], pa.Table.from_batches(waiting)
-                    waiting, rows = [], 0
+                    waiting, rows, size = [], 0, 0
                 waiting.append(piece)
-                current, rows = layout_id, rows + len(piece)
+                current, rows, size = layout_id, rows + len(piece), size + piece.get_total_buffer_size()
         if waiting:
             yield self.layouts[current], pa.Table.from_batches(waiting)
 
@@ -113,7 +112,10 @@ def _pieces(
     stored = [name for name, _ in layout.fields if name != FOLDER]
     wanted = None if only is None else [name for name in stored if name == "key" or name.lower() in only]
     with pq.ParquetFile(path) as file:
-        for piece in file.iter_batches(BATCH_ROWS, columns=wanted, use_threads=False):
+        rows = (
+            rows_per_batch(file.metadata.row_group(0), BATCH_BYTES, BATCH_ROWS) if file.num_row_groups else 1
+        )
+        for piece in file.iter_batches(rows, columns=wanted, use_threads=False):
             names = pa.repeat(shard.name, len(piece))
             piece = piece.replace_schema_metadata().append_column("shard", names)
             if shard.label is not None:

@@ -14,7 +14,8 @@ Box = tuple[float, float, float, float]
 
 Image.init()
 # Never left to Pillow's own list: its EPS reader runs Ghostscript.
-FORMATS = [name for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF") if name in Image.OPEN]
+KNOWN: tuple[str, ...] = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+FORMATS = [name for name in KNOWN if name in Image.OPEN]
 UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,

@@ -12,12 +12,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dataselect.pool import columns, parquet, reading
-from dataselect.pool.model import CAPTION_FIELDS, LABEL_FIELDS, TEXT_FIELDS, Rejected, Sample, Shard
-from dataselect.pool.remote import Unreadable
+from dataselect.pool.imageless import index_columns
+from dataselect.pool.model import (
+    LABEL_FIELDS,
+    OWN_COLUMNS,
+    TEXT_FIELDS,
+    Rejected,
+    Sample,
+    Shard,
+)
 from dataselect.pool.remote import reading as blaming_the_file
 
 METADATA_KEY = b"dataselect.index"
-OWN_COLUMNS = ("shard", "key", "has_image")
 MAX_JSON_BYTES = 16 << 20
 MAX_FIELDS = 256  # JSON objects keyed by ids would give each sample columns of its own
 
@@ -31,6 +37,16 @@ class ShardIndex:
 
 
 def index_shard(shard: Shard) -> ShardIndex:
+    if shard.kind != "parquet":
+        return _index_samples(shard, {})
+    with reading.guarded(shard), parquet.open_parquet(shard.url) as file, blaming_the_file():
+        schema = file.schema_arrow
+        if parquet.image_column(schema) is None:
+            return ShardIndex(*index_columns(file), parquet.class_names(schema))
+    return _index_samples(shard, parquet.class_names(schema))
+
+
+def _index_samples(shard: Shard, class_names: Mapping[str, tuple[str, ...]]) -> ShardIndex:
     rows = _Rows()
     rejects = []
     for sample in reading.read_all(shard):
@@ -38,11 +54,8 @@ def index_shard(shard: Shard) -> ShardIndex:
             rejects.append((sample.key, sample.reason))
         else:
             rows.add(sample)
-    try:
-        table = _with_sidecar(rows.table(), shard) if shard.kind == "tar" and shard.files else rows.table()
-        return ShardIndex(table, rows.digest(), rejects, _class_names(shard))
-    except Unreadable as error:
-        raise reading.blame(shard, error) from None
+    table = _with_sidecar(rows.table(), shard) if shard.kind == "tar" and shard.files else rows.table()
+    return ShardIndex(table, rows.digest(), rejects, class_names)
 
 
 def write_index(index: ShardIndex, path: Path) -> None:
@@ -97,7 +110,7 @@ class _Rows:
         for name, values in self._fields.items():
             values.extend([None] * (len(self._keys) - len(values)))
             if name.lower() != "key" or values != self._keys:
-                table[f"meta_{name}" if name.lower() in OWN_COLUMNS else name] = columns.from_values(values)
+                table[columns.column_name(name)] = columns.from_values(values)
         return pa.table(table)
 
     def _respelled(self, fields: Iterator[tuple[str, Any]]) -> dict[str, Any]:
@@ -130,22 +143,14 @@ def _small_fields(sample: Sample) -> Iterator[tuple[str, Any]]:
         if isinstance(value, bytes):
             if name in TEXT_FIELDS:
                 yield name, _plain_value(name, value)
-        elif name.lower() in CAPTION_FIELDS:
-            yield name, reading.first_text(value)
-        elif not _is_bulky(value):
-            yield name, value
+        elif (small := columns.small_value(name, value)) is not None or value is None:
+            yield name, small
 
 
 def _plain_value(name: str, data: bytes) -> str | int | None:
     text = data.decode("utf-8-sig", errors="replace").strip()
     is_number = name in LABEL_FIELDS and len(text) < 19 and text.removeprefix("-").isdecimal()
     return int(text) if is_number else text or None
-
-
-def _is_bulky(value: Any) -> bool:
-    if isinstance(value, dict):
-        return "bytes" in value
-    return hasattr(value, "dtype") or (isinstance(value, list) and len(value) > 64)
 
 
 def _json_object(data: Any) -> dict[str, Any]:
@@ -161,22 +166,15 @@ def _json_object(data: Any) -> dict[str, Any]:
 
 def _with_sidecar(table: pa.Table, shard: Shard) -> pa.Table:
     """Add the columns that only the Parquet file beside a tar has. Its other rows are failed downloads."""
-    with parquet.open_parquet(reading.sidecar_url(shard)) as file, blaming_the_file():
+    known = {name.lower() for name in (*table.column_names, *OWN_COLUMNS, *parquet.KEY_COLUMNS)}
+    with reading.guarded(shard), parquet.open_parquet(reading.sidecar_url(shard)) as file, blaming_the_file():
         key_column, keys = parquet.row_keys(file)
-        known = {name.lower() for name in (*table.column_names, *OWN_COLUMNS, *parquet.KEY_COLUMNS)}
         plain = {f.name.lower(): f.name for f in file.schema_arrow if columns.plain_type(f.type) is not None}
         names = [name for lowered, name in plain.items() if lowered not in known]
-        if key_column is None or not names:
+        if key_column is None or not names or parquet.is_manifest(file.schema_arrow):
             return table
         extra = file.read(names, use_threads=False)
-    rows = pc.index_in(table["key"], pa.array(keys, pa.string()))
+    rows = pc.index_in(table["key"], keys.combine_chunks())
     for name, column in columns.plain_columns(extra).items():
         table = table.append_column(name, column.take(rows))
     return table
-
-
-def _class_names(shard: Shard) -> dict[str, tuple[str, ...]]:
-    if shard.kind != "parquet":
-        return {}
-    with parquet.open_parquet(shard.url) as file:
-        return parquet.class_names(file.schema_arrow)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from dataselect.errors import DataselectError, counted
 from dataselect.pool import columns, sources, tables
+from dataselect.pool.model import OWN_COLUMNS
 from dataselect.pool.name_matching import NO_ROW, Pairing, lookup, pair_names, tidy
 from dataselect.pool.parquet import PATH_FIELD
 from dataselect.pool.urls import redact, split_name
@@ -43,7 +44,7 @@ class Spilled:
         self.types: dict[str, pa.DataType] = {}
         self._batches: list[pa.RecordBatch] = []
         self._starts = [0]
-        self._kinds: dict[str, set[pa.DataType]] = {}
+        self._fields: list[tuple[str, pa.DataType]] = []
 
     def append(self, table: pa.Table, scratch: Path) -> None:
         path = str(scratch / f"{uuid.uuid4().hex}.arrow")
@@ -52,9 +53,8 @@ class Spilled:
         for batch in pa.ipc.open_file(pa.memory_map(path)).read_all().to_batches():
             self._batches.append(batch)
             self._starts.append(self._starts[-1] + len(batch))
-        for field in table.schema:
-            self._kinds.setdefault(field.name, set()).add(field.type)
-        self.types = {name: columns.common_type(kinds) for name, kinds in self._kinds.items()}
+        self._fields = list(dict.fromkeys([*self._fields, *((f.name, f.type) for f in table.schema)]))
+        self.types = columns.common_types(self._fields)
 
     def text(self, name: str) -> pa.Array:
         pieces = [batch[name].cast(pa.large_string()) for batch in self._batches]
@@ -85,8 +85,7 @@ class Join:
     @property
     def types(self) -> dict[str, pa.DataType]:
         """The columns that it adds."""
-        own = ("shard", "key", "has_image")
-        return {name: kind for name, kind in self.table.types.items() if name.lower() not in own}
+        return {name: kind for name, kind in self.table.types.items() if name.lower() not in OWN_COLUMNS}
 
 
 def join_all(files: Sequence[str], on: str | None, of_samples: SampleColumn, scratch: Path) -> list[Join]:
@@ -94,7 +93,7 @@ def join_all(files: Sequence[str], on: str | None, of_samples: SampleColumn, scr
     spilled: dict[frozenset[str], Spilled] = {}
     for url in dict.fromkeys(url for file in files for url in sources.match_files(file)):
         name = split_name(redact(url))[1]
-        table = tables.read_table(url, on)
+        table = tables.read_table(url, [on] if on else USUAL_ON)
         column = _on_column(table, on, name)
         plain = {
             title.lower(): (title, cells) for title, cells in tables.typed_columns(table, column).items()

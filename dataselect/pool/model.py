@@ -11,6 +11,7 @@ MAX_PIXELS = 120_000_000
 IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp", "avif", "gif", "bmp", "tif", "tiff")  # most preferred first
 TEXT_FIELDS = ("txt", "cls", "caption", "text", "label", "class", "uid")  # files that are one plain value
 LABEL_FIELDS = ("cls", "label", "class")
+OWN_COLUMNS = ("shard", "key", "has_image")  # of the catalog, which no field may replace
 CAPTION_FIELDS = ("txt", "caption", "text")
 
 
@@ -59,6 +60,11 @@ class Rejected:
 
     key: str
     reason: str
+
+
+def first_text(value: Any) -> Any:
+    """Of several captions, the first."""
+    return value[0] if isinstance(value, list) and value and isinstance(value[0], str) else value
 
 
 def over_limit(name: str, size: int) -> str | None:

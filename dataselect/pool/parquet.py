@@ -6,11 +6,22 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dataselect.pool import storage
-from dataselect.pool.model import IMAGE_FIELDS, MAX_CAPTION_BYTES, Rejected, Sample, Shard, over_limit
-from dataselect.pool.remote import reading
+from dataselect.pool.columns import plain_type
+from dataselect.pool.model import (
+    IMAGE_FIELDS,
+    MAX_CAPTION_BYTES,
+    MAX_MEMBER_BYTES,
+    Rejected,
+    Sample,
+    Shard,
+    over_limit,
+)
+from dataselect.pool.remote import Unreadable, reading
+from dataselect.pool.urls import is_remote
 
 KEY_COLUMNS = ("__key__", "key")
 IMAGE_COLUMNS = ("image", "img", *IMAGE_FIELDS, "image_bytes", "image_data", "bytes")
@@ -21,19 +32,43 @@ SIGNATURES = {b"\x89PNG": "png", b"RIFF": "webp"}
 
 @contextmanager
 def open_parquet(url: str) -> Iterator[pq.ParquetFile]:
-    with storage.open_file(url) as file:
+    with reading():
+        # Arrow reads a local file without the GIL.
+        source = storage.open_file(url) if is_remote(url) else pa.OSFile(url)
+    with source:
         with reading():
             # With a buffer, a row group is read page by page and never whole.
-            table = pq.ParquetFile(file, buffer_size=4 << 20, pre_buffer=False)
-        yield table
+            file = pq.ParquetFile(
+                source, buffer_size=4 << 20, pre_buffer=False, page_checksum_verification=True
+            )
+        yield file
 
 
-def _is_binary(kind: pa.DataType) -> bool:
+def is_manifest(schema: pa.Schema) -> bool:
+    return bool(schema.names[:2] == ["shard", "key"])
+
+
+def rows_per_batch(details: pq.RowGroupMetaData, most_bytes: int, most_rows: int) -> int:
+    return int(min(max(most_bytes * details.num_rows // max(details.total_byte_size, 1), 1), most_rows))
+
+
+def check_sizes(file: pq.ParquetFile) -> None:
+    """A value is unpacked with its whole page, so refuse a column that is huge even on average."""
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            size = column.total_uncompressed_size
+            if size > MAX_MEMBER_BYTES and (
+                reason := over_limit(column.path_in_schema, size // group.num_rows)
+            ):
+                raise Unreadable(f"on average {reason}")
+
+
+def is_binary(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def _is_image_struct(kind: pa.DataType) -> bool:
-    return pa.types.is_struct(kind) and any(part.name == "bytes" and _is_binary(part.type) for part in kind)
+    return pa.types.is_struct(kind) and any(part.name == "bytes" and is_binary(part.type) for part in kind)
 
 
 def is_vector(kind: pa.DataType) -> bool:
@@ -57,7 +92,7 @@ def class_names(schema: pa.Schema) -> dict[str, tuple[str, ...]]:
 
 def image_column(schema: pa.Schema) -> str | None:
     """One with a usual name, else the first that is shaped like an image and not declared something else."""
-    possible = [field for field in schema if _is_binary(field.type) or _is_image_struct(field.type)]
+    possible = [field for field in schema if is_binary(field.type) or _is_image_struct(field.type)]
     by_name = {field.name.lower(): field.name for field in possible}
     features = _features(schema)
     usual = [by_name[name] for name in IMAGE_COLUMNS if name in by_name]
@@ -70,23 +105,24 @@ def image_column(schema: pa.Schema) -> str | None:
     return next(iter(usual + shaped), None)
 
 
-def row_keys(file: pq.ParquetFile) -> tuple[str | None, list[str]]:
+def row_keys(file: pq.ParquetFile) -> tuple[str | None, pa.ChunkedArray]:
     """The key column and its values if they tell the rows apart, else the rows' numbers from 0."""
     schema = file.schema_arrow
     for name in KEY_COLUMNS:
-        if name in schema.names and not pa.types.is_nested(schema.field(name).type):
-            keys = file.read([name], use_threads=False)[name].cast(pa.large_string()).to_pylist()
-            if all(keys) and len(set(keys)) == len(keys):
+        if name in schema.names and plain_type(schema.field(name).type) is not None:
+            keys = file.read([name], use_threads=False)[name].cast(pa.string())
+            if len(keys.filter(pc.not_equal(keys, "")).unique()) == len(keys):
                 return name, keys
-    return None, [str(row) for row in range(file.metadata.num_rows)]
+    return None, pa.chunked_array([pa.arange(0, file.metadata.num_rows).cast(pa.string())])
 
 
 def read_parquet(shard: Shard, keys: Collection[str] | None) -> Iterator[Sample | Rejected]:
     with open_parquet(shard.url) as file, reading():
+        check_sizes(file)
         key_column, names = row_keys(file)
         image = image_column(file.schema_arrow)
         columns = [name for name in file.schema_arrow.names if name != key_column]
-        for batch, batch_keys in _batches(file, columns, names, keys):
+        for batch, batch_keys in _batches(file, columns, names.to_pylist(), keys):
             values = {name: _values(batch[name]) for name in batch.schema.names}
             for row, key in enumerate(batch_keys):
                 yield _sample(key, {name: column[row] for name, column in values.items()}, image)
@@ -103,7 +139,7 @@ def _batches(
         last = next((row for row in reversed(range(start, end)) if keys is None or names[row] in keys), None)
         if last is None:
             continue
-        size = min(max(BATCH_BYTES * details.num_rows // max(details.total_byte_size, 1), 1), 4096)
+        size = rows_per_batch(details, BATCH_BYTES, 4096)
         for batch in file.iter_batches(size, [group], columns, use_threads=False):
             here = names[start : start + len(batch)]
             rows = [row for row, key in enumerate(here) if keys is None or key in keys]
@@ -121,6 +157,11 @@ def _values(column: pa.Array) -> Sequence[Any]:
     return values
 
 
+def refusal(name: str, value: Any) -> str | None:
+    size = len(value) if isinstance(value, str | bytes) else 0
+    return over_limit(name, size) if size > MAX_CAPTION_BYTES else None
+
+
 def _sample(key: str, fields: dict[str, Any], column: str | None) -> Sample | Rejected:
     image = fields.pop(column) if column else None
     if isinstance(image, dict):
@@ -128,8 +169,7 @@ def _sample(key: str, fields: dict[str, Any], column: str | None) -> Sample | Re
             fields.setdefault(PATH_FIELD, image["path"])
         image = image["bytes"]
     for name, value in (("image", image), *fields.items()):
-        is_long = isinstance(value, str | bytes) and len(value) > MAX_CAPTION_BYTES
-        if is_long and (reason := over_limit(name, len(value))):
+        if reason := refusal(name, value):
             return Rejected(key, reason)
     if not image:
         return Sample(key, None, "", fields)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import islice
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from dataselect.errors import UsageError
 from dataselect.pool.storage import Survey
@@ -79,7 +79,7 @@ def _fixed_prefix(source: str, survey: Survey) -> tuple[str, str]:
 def _expand_braces(pattern: str, source: str) -> list[str]:
     try:
         members = list(islice(braceexpand(pattern, escape=False), MAX_BRACE_MEMBERS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UsageError(f"The braces in {redact(source)} do not pair up: write {{000..123}}.") from None
     if len(members) > MAX_BRACE_MEMBERS:
         raise UsageError(f"{redact(source)} names over {MAX_BRACE_MEMBERS:,} files: check its range.")

@@ -4,11 +4,12 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from dataselect.errors import BadShard, PendingShard
 from dataselect.pool import folders, storage, tars
-from dataselect.pool.model import CAPTION_FIELDS, LABEL_FIELDS, Rejected, Sample, Shard
+from dataselect.pool.model import CAPTION_FIELDS, LABEL_FIELDS, Rejected, Sample, Shard, first_text
 from dataselect.pool.remote import Unreadable
 from dataselect.pool.urls import child, split_name
 
@@ -23,12 +24,19 @@ def read(shard: Shard, keys: Collection[str] | None = None) -> Iterator[Sample]:
 
 def read_all(shard: Shard, keys: Collection[str] | None = None) -> Iterator[Sample | Rejected]:
     """`read`, with the samples that are over a limit in their places."""
+    with guarded(shard):
+        yield from _samples(shard, None if keys is None else frozenset(keys))
+
+
+@contextmanager
+def guarded(shard: Shard) -> Iterator[None]:
+    """Around a read of the shard: it must be the same before and after, and its faults get its name."""
     try:
         _check_unchanged(shard)
-        yield from _samples(shard, None if keys is None else frozenset(keys))
+        yield
         _check_unchanged(shard)
     except Unreadable as error:
-        raise blame(shard, error) from None
+        raise _blame(shard, error) from None
 
 
 def _samples(shard: Shard, keys: Collection[str] | None) -> Iterator[Sample | Rejected]:
@@ -54,7 +62,7 @@ def _pending(shard: Shard) -> PendingShard:
     return PendingShard(f"Shard {shard.name} is still being written: run again once it is whole.")
 
 
-def blame(shard: Shard, error: Unreadable) -> BadShard | PendingShard:
+def _blame(shard: Shard, error: Unreadable) -> BadShard | PendingShard:
     """A shard that cannot be read is bad, unless somebody is at work on it."""
     try:
         _check_unchanged(shard)
@@ -123,8 +131,3 @@ def _value_members(values: dict[str, Any]) -> dict[str, bytes]:
     if isinstance(caption, str):
         members["txt"] = caption.encode()
     return members
-
-
-def first_text(value: Any) -> Any:
-    """Of several captions, the first."""
-    return value[0] if isinstance(value, list) and value and isinstance(value[0], str) else value

@@ -40,7 +40,7 @@ class Listing(NamedTuple):
 
 
 @contextmanager
-def reading() -> Iterator[None]:
+def reading(url: str = "") -> Iterator[None]:
     """Blame the file for what goes wrong in the block, unless this machine ran out of something."""
     try:
         yield
@@ -49,19 +49,21 @@ def reading() -> Iterator[None]:
     except Exception as error:  # each store and codec has its own exceptions
         if getattr(error, "errno", None) in OUT_OF_RESOURCES:
             raise
-        raise Unreadable(_reason(error)) from None  # the original may quote a secret
+        raise Unreadable(_reason(error, url)) from None  # the original may quote a secret
 
 
 def _status(error: BaseException) -> int | None:
     return getattr(error, "status", None) or getattr(error.__cause__, "status", None)
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: Exception, url: str) -> str:
     if status := _status(error):
         return f"the server answered {status}"
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
     if isinstance(cause, FileNotFoundError):
         return "it is not there"
+    if redact(url) != url:  # a store may quote any piece of the URL
+        return type(cause).__name__
     text = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
     return redact(text).strip().splitlines()[0].rstrip(".")[:200]
 
@@ -99,7 +101,7 @@ def _connect(url: str) -> tuple[Any, str]:
         return fsspec.url_to_fs(url, **(_http_options() if is_http(url) else {}))
     except (ImportError, ValueError) as error:
         raise DataselectError(
-            f"{redact(url)} cannot be opened ({_reason(error)}): "
+            f"{redact(url)} cannot be opened ({_reason(error, url)}): "
             "check its protocol, or install fsspec's package for it."
         ) from None
 
@@ -130,7 +132,7 @@ def _file_info(details: Mapping[str, Any]) -> FileInfo:
 
 def _ask(url: str, question: Callable[[Any, str], Output]) -> Output | None:
     """The store's answer about `url`, never a cached one. None if nothing is there."""
-    with reading():
+    with reading(url):
         system, path = _connect(url)
         system.invalidate_cache(path)
         try:
@@ -195,7 +197,7 @@ class _ResumingFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._size and self._position >= self._size:
             return 0
-        with reading():
+        with reading(self._url):
             data = _retrying(lambda: self._read(len(buffer)), self._url)
         buffer[: len(data)] = data
         self._position += len(data)

@@ -4,7 +4,7 @@ import posixpath
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
@@ -20,7 +20,7 @@ from dataselect.pool.urls import absolute, child, ending, printable, redact, spl
 __all__ = ["MissingSource", "file_stamp", "locate", "match_files", "redact", "scan"]
 
 ARCHIVE = re.compile(r"(.*)\.(tar|tar\.gz|tgz|parquet|pq)", re.IGNORECASE | re.DOTALL)
-COMPANIONS = {"", "csv", "db", "html", "ini", "jsonl", "log", "md", "npy", "npz", "py", "tsv", "yaml", "idx"}
+COMPANIONS = {"csv", "db", "html", "ini", "jsonl", "log", "md", "npy", "npz", "py", "tsv", "yaml", "idx"}
 STATS = "_stats.json"  # img2dataset writes it once a shard is whole
 FORMATS = "WebDataset tars, Parquet files or images"
 
@@ -104,7 +104,9 @@ def _match(url: str, survey: Survey) -> patterns.Matches:
         matches = patterns.match(url, survey)
     usable = [file for file in matches.files if ARCHIVE.fullmatch(file[1]) or folders.is_image(file[1])]
     if not usable and not matches.missing and not _may_lie_among_shards(url, matches, survey):
-        raise DataselectError(f"{redact(url)} matches no {FORMATS}: check the path.")
+        if matches.is_one_file:
+            raise DataselectError(f"{redact(url)} is not a kind of file that can be read: give {FORMATS}.")
+        matches.missing.append(url)
     matches.files = usable
     return matches
 
@@ -112,7 +114,8 @@ def _match(url: str, survey: Survey) -> patterns.Matches:
 def _may_lie_among_shards(url: str, matches: patterns.Matches, survey: Survey) -> bool:
     """What a shell makes of `pool/*` names the README, the captions and the work directory too."""
     if matches.is_one_file:
-        return ending(matches.files[0][1]) in COMPANIONS.union(folders.SIDECAR_FIELDS)
+        name = matches.files[0][1]
+        return ending(name) in COMPANIONS.union(folders.SIDECAR_FIELDS) or name.isalpha()
     return patterns.WORK_MARKER in survey.neighbours(url)
 
 
@@ -128,9 +131,9 @@ def _check_found(urls: list[str], found: "_Collector", missing: list[str], allow
     if not found.shards and not found.pending:
         raise DataselectError(f"{redact(urls[0])} matches no {FORMATS}: check the path.")
     if missing and not allow_missing:
-        others = f" (nor are {len(missing) - 1:,} more)" if len(missing) > 1 else ""
+        others = f" (nor do {len(missing) - 1:,} more names)" if len(missing) > 1 else ""
         raise MissingSource(
-            f"{missing[0]} is not there{others}: check SOURCE, or go on without it with --allow-missing."
+            f"{missing[0]} matches nothing{others}: check SOURCE, or go on without it with --allow-missing."
         )
 
 
@@ -161,11 +164,20 @@ class _Collector:
                 else:
                     archives[folder, name] = None
         for folder, name in archives:
-            self._add_archive(folder, name)
+            if not self._describes_a_shard(folder, name, archives, images):
+                self._add_archive(folder, name)
         for folder, names in images.items():
             self._add_folder(folder, names)
         self.shards, tables = without_stray_tables(self.shards)
         self.ignored += [shard.name for shard in tables]
+
+    def _describes_a_shard(
+        self, folder: str, name: str, archives: Container[tuple[str, str]], images: Container[str]
+    ) -> bool:
+        """Is this the table that img2dataset writes beside each tar, or each folder of files?"""
+        stem = name.removesuffix(".parquet")
+        has_tar = any((folder, stem + suffix) in archives for suffix in (".tar", ".tar.gz", ".tgz"))
+        return stem != name and (has_tar or (stem.isdigit() and child(folder, stem) in images))
 
     def add_named(self, url: str) -> None:
         folder, name = split_name(url)
@@ -186,15 +198,12 @@ class _Collector:
         stem, suffix = ARCHIVE.findall(name)[0]
         kind: Literal["tar", "parquet"] = "tar" if suffix[0] in "tT" else "parquet"
         url, beside = child(folder, name), self.survey.neighbours(folder)
-        if kind == "parquet" and (f"{stem}.tar" in beside or beside.get(stem)) and stem + STATS in beside:
-            return  # img2dataset's table of what it tried to download
         sidecars = tuple(name for name in [f"{stem}.parquet"] if kind == "tar" and name in beside)
         infos = [self.survey.describe_in(folder, file) for file in (name, *sidecars)]
         if infos[0] is None:
             self.missing.append(redact(url))
         elif self._is_young(infos) or self._awaits_stats(folder, stem):
-            if kind == "tar" or f"{stem}.tar" not in beside:
-                self.pending.append(self._name(url))
+            self.pending.append(self._name(url))
         else:
             stamp = " ".join(info.version for info in infos if info)
             self.shards.append(Shard(self._name(url), kind, stamp, infos[0].size, url, files=sidecars))

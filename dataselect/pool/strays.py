@@ -31,17 +31,11 @@ def _bytes(files: list[File], survey: storage.Survey) -> int:
 
 def without_stray_tables(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
     """The shards to keep and to ignore: a table without images is a shard only in a pool without images."""
-    sidecars = {f"{shard.name.rpartition('/')[0]}/{file}" for shard in shards for file in _sidecars(shard)}
-    shards = [shard for shard in shards if "/".join(shard.name.rpartition("/")[::2]) not in sidecars]
     contents = _contents([shard for shard in shards if shard.kind == "parquet"])
     has_images = "images" in contents.values() or any(shard.kind != "parquet" for shard in shards)
     unwanted = ("manifest", "table") if has_images else ("manifest",)
     strays = [shard for shard in shards if contents.get(shard.name) in unwanted]
     return [shard for shard in shards if contents.get(shard.name) not in unwanted], strays
-
-
-def _sidecars(shard: Shard) -> tuple[str, ...]:
-    return shard.files if shard.kind == "tar" else ()
 
 
 def _contents(shards: list[Shard]) -> dict[str, Content]:
@@ -67,4 +61,4 @@ def _content(shard: Shard) -> Content:
         return "unknown"  # it fails as a bad shard, once the others are done
     if parquet.image_column(schema):
         return "images"
-    return "manifest" if schema.names[:2] == ["shard", "key"] else "table"
+    return "manifest" if parquet.is_manifest(schema) else "table"

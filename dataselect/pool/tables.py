@@ -1,10 +1,12 @@
 """Tables as people save them. A CSV cell is always text here, so `000012` and `NA` stay what they are."""
 
+import codecs
 import csv
 import io
 import json
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import reduce
 from itertools import islice
@@ -22,12 +24,14 @@ from dataselect.pool.urls import absolute, ending, redact
 
 DELIMITERS = ",;\t|"
 DELIMITER_KEY = b"delimiter"
-HEAD_BYTES = 1 << 18
+HEAD_CHARACTERS = 1 << 18
 HEAD_ROWS = 50
+JSON_ROWS = 1 << 16
+UNCLOSED = "a quotation mark is never closed"
 
 
-def read_table(path: str | PathLike[str], expect: str | None = None) -> pa.Table:
-    """CSV, TSV, JSON lines or Parquet. `expect` is a column's name, which finds the header under a title."""
+def read_table(path: str | PathLike[str], expect: Sequence[str] = ("key", "uid")) -> pa.Table:
+    """CSV, TSV, JSON lines or Parquet. A row with a name from `expect` is the header, below any title."""
     url = absolute(fspath(path))
     kind = ending(redact(url))
     with explained(url, "save it as Parquet, or as CSV in UTF-8 with a header row"):
@@ -39,7 +43,7 @@ def read_table(path: str | PathLike[str], expect: str | None = None) -> pa.Table
         data = storage.read_bytes(url)
         if kind in ("json", "jsonl", "ndjson"):
             return _from_json(text_of(data))
-        return _from_delimited(text_of(data), "\t" + DELIMITERS if kind == "tsv" else DELIMITERS, expect)
+        return _from_delimited(data, "\t" + DELIMITERS if kind == "tsv" else DELIMITERS, expect)
 
 
 @contextmanager
@@ -66,8 +70,14 @@ def find_column(names: list[str], wanted: str) -> str | None:
 
 
 def _from_json(text: str) -> pa.Table:
+    """A bounded number of rows are Python objects at a time."""
     with reading():
-        records = json.loads(text) if text.lstrip().startswith("[") else list(_json_lines(text))
+        records = iter(json.loads(text)) if text[:100].lstrip().startswith("[") else _json_lines(text)
+    pieces = [_from_records(some) for some in iter(lambda: list(islice(records, JSON_ROWS)), [])]
+    return columns.concatenated(pieces) if pieces else pa.table({})
+
+
+def _from_records(records: list[Any]) -> pa.Table:
     if not all(isinstance(record, dict) for record in records):
         raise Unreadable("a row is not a JSON object")
     names = dict.fromkeys(name for record in records for name in record)
@@ -75,7 +85,7 @@ def _from_json(text: str) -> pa.Table:
 
 
 def _json_lines(text: str) -> Iterator[Any]:
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate((found.group() for found in re.finditer(r".*\n?", text)), 1):
         try:
             if line.strip():
                 yield json.loads(line)
@@ -83,14 +93,16 @@ def _json_lines(text: str) -> Iterator[Any]:
             raise Unreadable(f"line {number} is not JSON") from None
 
 
-def _from_delimited(text: str, delimiters: str, expect: str | None) -> pa.Table:
+def _from_delimited(data: bytes, delimiters: str, expect: Sequence[str]) -> pa.Table:
+    text = text_of(data)[:HEAD_CHARACTERS]
     heads = {delimiter: _head(text, delimiter) for delimiter in delimiters}
     delimiter = max(heads, key=lambda delimiter: _fit(heads[delimiter], expect))
     if not heads[delimiter]:
         raise Unreadable("it is empty")
     header, start = _header(heads[delimiter], expect)
     names = [name.strip() for name in header]
-    table = _body(text[start:], delimiter, len(names), text.count("\n", 0, start))
+    body = data.removeprefix(codecs.BOM_UTF8)[len(text[:start].encode()) :]
+    table = _body(body, delimiter, len(names), text.count("\n", 0, start))
     repeated = [name for name, count in Counter(map(str.lower, names)).items() if name and count > 1]
     if repeated:
         raise Unreadable(f"it has two columns named {repeated[0]}")
@@ -102,7 +114,7 @@ Head = list[tuple[list[str], int]]  # the first rows that are not blank, and the
 
 
 def _head(text: str, delimiter: str) -> Head:
-    lines = io.StringIO(text[:HEAD_BYTES], newline="")
+    lines = io.StringIO(text, newline="")
     rows: Head = []
     with suppress(csv.Error):
         reader = csv.reader(iter(lines.readline, ""), delimiter=delimiter, skipinitialspace=True)
@@ -115,26 +127,30 @@ def _width(head: Head) -> int:
     return max(counts, key=lambda width: (counts[width], width))
 
 
-def _fit(head: Head, expect: str | None) -> tuple[bool, int, int]:
+def _fit(head: Head, expect: Sequence[str]) -> tuple[bool, int, int]:
     """A delimiter is the right one if it cuts the header, and most rows, into the same number of cells."""
     if not head:
         return False, 0, 0
     header, _ = _header(head, expect)
     agreeing = sum(len(row) == len(header) for row, _ in head) if len(header) > 1 else 0
-    return find_column(header, expect or "key") is not None, agreeing, len(header)
+    return _names_any(header, expect), agreeing, len(header)
 
 
-def _header(head: Head, expect: str | None) -> tuple[list[str], int]:
+def _names_any(row: list[str], expect: Sequence[str]) -> bool:
+    return any(find_column(row, name) is not None for name in expect)
+
+
+def _header(head: Head, expect: Sequence[str]) -> tuple[list[str], int]:
     """The first row that names the expected column; else the first full one, since a title is one cell."""
-    named = (line for line in head if find_column(line[0], expect or "key") is not None)
+    named = (line for line in head if _names_any(line[0], expect))
     width = _width(head)
     full = (line for line in head if len(line[0]) >= width and (width == 1 or "".join(line[0][1:]).strip()))
     return next(named, None) or next(full, head[0])
 
 
-def _body(text: str, delimiter: str, width: int, lines_above: int) -> pa.Table:
+def _body(data: bytes, delimiter: str, width: int, lines_above: int) -> pa.Table:
     names = [str(place) for place in range(width)]
-    if not text.strip():
+    if not data or data.isspace():
         return pa.schema(dict.fromkeys(names, pa.string())).empty_table()
     ragged = []
 
@@ -145,13 +161,15 @@ def _body(text: str, delimiter: str, width: int, lines_above: int) -> pa.Table:
 
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(text.encode()),
+            pa.BufferReader(data),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=16 << 20),
-            pyarrow.csv.ParseOptions(delimiter, newlines_in_values=True, invalid_row_handler=judge),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=judge),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid:
-        raise Unreadable(ragged[0] if ragged else "a quotation mark is never closed") from None
+        raise Unreadable(ragged[0] if ragged else UNCLOSED) from None
+    if len(table) and "\n" in table[-1][-1].as_py() and data.count(b'"') % 2:
+        raise Unreadable(UNCLOSED)
     filled = (pc.match_substring_regex(column, r"\S") for column in table.columns)
     return table.filter(reduce(pc.or_, filled))
 

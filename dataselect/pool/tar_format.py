@@ -16,6 +16,7 @@ END = bytes(BLOCK)
 MAX_EXTENSION_BYTES = 1 << 20
 RECORD = 20 * BLOCK  # writers fill up their last record with zeros
 TRUNCATED = "it is truncated"
+ZEROED = "it is truncated, with zeros for a tail"
 
 FILE_TYPES = b"0\x007"
 HARD_LINK, SYMBOLIC_LINK, SPARSE = b"12S"
@@ -25,7 +26,7 @@ WITHOUT_DATA = b"123456"
 
 def walk(read_at: ReadAt) -> Iterator[tuple[bytes, int, int, bytes | None]]:
     """Each file's name, offset and size, and for a link its target (a symbolic link's is empty)."""
-    offset = 0
+    offset, kind = 0, 0
     extended: dict[bytes, bytes] = {}
     while (header := read_at(offset, BLOCK)) != END:
         size, kind = _checked_size(header, offset), header[156]
@@ -45,6 +46,8 @@ def walk(read_at: ReadAt) -> Iterator[tuple[bytes, int, int, bytes | None]]:
                 yield name, offset, 0, b""
             extended = {}
         offset += size + -size % BLOCK
+    if kind in (PAX, LONG_NAME, LONG_LINK):
+        raise Unreadable(ZEROED)
     _check_end(read_at, offset + BLOCK)
 
 
@@ -118,5 +121,6 @@ def _check_end(read_at: ReadAt, offset: int) -> None:
         raise Unreadable(TRUNCATED)
     if rest.count(0) < len(rest):
         raise Unreadable("it goes on after its end marker, so it has a hole or is several tars in one")
-    if len(rest) >= BLOCK + RECORD:
-        raise Unreadable(f"{TRUNCATED}, with zeros for a tail")
+    fills_its_record = (offset + len(rest)) % RECORD == 0 and len(rest) < BLOCK + RECORD
+    if len(rest) > BLOCK and not fills_its_record:
+        raise Unreadable(ZEROED)

@@ -20,7 +20,9 @@ from dataselect.pool.urls import is_remote
 Place = tuple[int, int]  # offset and size
 Members = dict[str, Place | str]  # by field: where its bytes are, or why they are refused
 
+SKIPPED = "it was not asked for"
 GZIP_MAGIC = b"\x1f\x8b"
+IMAGE_ENDS = (b"\xff\xd9", b"IEND\xaeB`\x82")
 SPOOL_IN_MEMORY = 64 << 20
 MAX_SKIPPED_BYTES = 2 << 30  # of one compressed member, which must be unpacked to get past it
 PAPERWORK = re.compile(r"(.*/)?(readme|licen[cs]e|notice|thumbs|desktop)", re.IGNORECASE)
@@ -33,12 +35,24 @@ def read_tar(shard: Shard, keys: Collection[str] | None) -> Iterator[Sample | Re
             read_at = _file_reader(file)
             yield from _samples(_pair(read_at, lambda key, place: place), keys, read_at)
             return
-        file.seek(0)
-        stream = _stream_reader(gzip.GzipFile(fileobj=file) if is_compressed else file, is_compressed)
         with tempfile.SpooledTemporaryFile(SPOOL_IN_MEMORY) as spool:
-            # A hard link needs its target's bytes, and only a later header tells that it is wanted.
-            members = _pair(stream, lambda key, place: _copy(stream, place, spool))
-            yield from _samples(members, keys, lambda offset, size: _read_back(spool, offset, size))
+            samples = _spool(file, is_compressed, keys, spool)
+            if any(SKIPPED in samples.get(key, {}).values() for key in keys or ()):
+                samples = _spool(file, is_compressed, None, spool)  # a hard link to a member that we passed
+            yield from _samples(samples, keys, lambda offset, size: _read_back(spool, offset, size))
+
+
+def _spool(
+    file: IO[bytes], is_compressed: bool, keys: Collection[str] | None, spool: IO[bytes]
+) -> dict[str, Members]:
+    """Writing is outside `reading()`: a full disk is not the shard's fault."""
+    file.seek(0)
+    stream = _stream_reader(gzip.GzipFile(fileobj=file) if is_compressed else file, is_compressed)
+
+    def keep(key: str, place: Place) -> Place | str:
+        return (spool.tell(), spool.write(stream(*place))) if keys is None or key in keys else SKIPPED
+
+    return _pair(stream, keep)
 
 
 def _file_reader(file: IO[bytes]) -> ReadAt:
@@ -67,10 +81,6 @@ def _stream_reader(stream: IO[bytes] | gzip.GzipFile, is_compressed: bool = Fals
     return read_at
 
 
-def _copy(stream: ReadAt, place: Place, spool: IO[bytes]) -> Place:
-    return spool.tell(), spool.write(stream(*place))
-
-
 def _read_back(spool: IO[bytes], offset: int, size: int) -> bytes:
     spool.seek(offset)
     return spool.read(size)
@@ -88,7 +98,7 @@ def split_member(name: bytes) -> tuple[str, str] | None:
     return folder + slash + stem, field.lower()
 
 
-def _pair(read_at: ReadAt, keep: Callable[[str, Place], Place]) -> dict[str, Members]:
+def _pair(read_at: ReadAt, keep: Callable[[str, Place], Place | str]) -> dict[str, Members]:
     """Each key's members, in the order that keys first appear. `keep` says where to find them later."""
     samples: dict[str, Members] = {}
     for name, offset, size, link in tar_format.walk(read_at):
@@ -115,11 +125,25 @@ def _linked(samples: dict[str, Members], target: bytes) -> Place | str | None:
 def _samples(
     samples: dict[str, Members], keys: Collection[str] | None, read_at: ReadAt
 ) -> Iterator[Sample | Rejected]:
+    if samples:
+        _check_last_member(next(reversed(samples.values())), read_at)
     for key, members in samples.items():
         if keys is None or key in keys:
             image_field = next((field for field in IMAGE_FIELDS if field in members), "")
             if image_field or not PAPERWORK.fullmatch(key):
                 yield _sample(key, image_field, members, read_at)
+
+
+def _check_last_member(members: Members, read_at: ReadAt) -> None:
+    """A short zeroed tail passes for the tar's padding, but not inside a file that cannot end in zeros."""
+    field, place = next(reversed(members.items()))
+    if isinstance(place, tuple) and field in ("jpg", "jpeg", "png", "json", "txt", "cls"):
+        data = read_at(*place)
+        content = data.rstrip(b"\0")
+        zeros, is_image = len(data) - len(content), field in IMAGE_FIELDS
+        is_padded_image = is_image and (zeros < 64 or content.endswith(IMAGE_ENDS))
+        if zeros and not is_padded_image:
+            raise Unreadable(tar_format.ZEROED)
 
 
 def _sample(key: str, image_field: str, members: Members, read_at: ReadAt) -> Sample | Rejected:

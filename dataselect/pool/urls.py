@@ -4,8 +4,9 @@ import os
 import re
 
 SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
-QUERY = re.compile(r"""(https?://[^\s?]*|://[^\s?]*(?=\?[\w.-]+=))\?[^\s'"]*""")
+# A password may hold a slash; `host:8000/a@2x.png` holds no password.
+USER_INFO = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:\[]+:(?!\d+/)[^\s@]*)@")
+QUERY = re.compile(r"""(https?://[^\s?]*|://[^\n?]*(?=\?[\w.%-]+=))\?[^\s'"]*""")
 
 
 def redact(text: str) -> str:
