@@ -22,7 +22,7 @@ from braceexpand import braceexpand
 from PIL import Image
 
 from dataselect.errors import DataselectError, UsageError
-from dataselect.manifests import export, staging
+from dataselect.manifests import export, spools, staging
 from dataselect.manifests.formats import Export, check_output, read_manifest, write_manifest
 from dataselect.manifests.model import Manifest, ShardMark
 from dataselect.manifests.subset import open_subset
@@ -119,7 +119,7 @@ def contents(folder):
 
 
 def test_payloads_are_untouched_and_the_map_leads_back(originals, picked, out, monkeypatch):
-    monkeypatch.setattr(export, "BUFFER", 10_000)
+    monkeypatch.setattr(spools, "BUFFER", 10_000)
     pattern = write_manifest(picked[0], out, picked[1])
     assert pattern == out + "{00000..00003}.tar"
     samples, files = read_shards(pattern), contents(out)
@@ -147,16 +147,24 @@ def test_the_shuffle_mixes_shards_and_follows_the_seed(tmp_path, originals):
     assert np.mean([a != b for a, b in pairwise(sources)]) > 0.6  # 0.76 if uniform
 
 
+@pytest.mark.parametrize("name", ["0.jpg", "z" * 100, "z" * 101, "0.é"])
+@pytest.mark.parametrize("size", [0, 1, 123_456, 8**11 - 1, 8**11])
+def test_headers_are_tarfiles(name, size):
+    info = tarfile.TarInfo(name)
+    info.size = size
+    assert spools.header(name, size) == info.tobuf()
+
+
 def test_memory_does_not_grow_with_the_payload(tmp_path, monkeypatch):
     write_tar(tmp_path / "pool/0.tar", {str(n): {"jpg": b"x" * 200_000} for n in range(100)})
     manifest, options = whole(tmp_path / "pool")
     write_manifest(manifest.head(1), f"{tmp_path}/out/", options)  # imports
-    monkeypatch.setattr(export, "BUFFER", 1_000_000)
+    monkeypatch.setattr(spools, "BUFFER", 1_000_000)
     tracemalloc.start()
     write_manifest(manifest, f"{tmp_path}/out/", replace(options, shard_size=100))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 5_000_000
+    assert peak < 5_000_000  # of 20 MB
 
 
 def test_a_new_export_replaces_the_old_one_whole(tmp_path, picked, out):

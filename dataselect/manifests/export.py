@@ -6,9 +6,7 @@ selection, every source is read once, and neither memory nor spare disk grows wi
 """
 
 import json
-import tarfile
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,18 +20,19 @@ from dataselect.manifests.columns import from_numpy, is_text, widened
 from dataselect.manifests.formats import VERSION, Export
 from dataselect.manifests.matching import match
 from dataselect.manifests.model import Manifest
-from dataselect.manifests.originals import Members, Picks, find_picks, locate_shards
+from dataselect.manifests.originals import Picks, find_picks, locate_shards
 from dataselect.manifests.places import local_path
+from dataselect.manifests.spools import Spools, tar_blocks
 from dataselect.manifests.staging import RECORD, SIZES, Staging, staged
 from dataselect.manifests.text import write_delimited
 from dataselect.pool.urls import redact
 from dataselect.progress import Progress
+from dataselect.threads import ordered_map
 
 ANNOTATIONS = ("shard", "key", "uid", "label", "caption")
 KEYS = "keys.csv"
 CLASSES = "classes.txt"
-BUFFER = 32 << 20  # bytes held before the spools are appended to
-BLOCK = tarfile.BLOCKSIZE
+LOCAL_WRITERS = 2  # one copies while the other waits for the disk
 
 
 def export_shards(manifest: Manifest, place: str, export: Export) -> str:
@@ -43,12 +42,9 @@ def export_shards(manifest: Manifest, place: str, export: Export) -> str:
     positions = np.random.default_rng(export.seed).permutation(len(manifest))
     sizes = _sizes(len(manifest), export.shard_size)
     with staged(place, export.catalog and export.catalog.parent) as staging:
-        spools = _Spools(staging.scratch, len(manifest), export.shard_size)
+        spools = Spools(staging.scratch, len(manifest), export.shard_size)
         _deal(picks, classes, positions, spools, export.progress)
-        with export.progress.task("write shards", len(sizes), "shards") as advance:
-            for number, name in enumerate(sizes):
-                staging.add(spools.to_tar(number, staging.scratch / name))
-                advance(1)
+        _write(spools, list(sizes), staging, export.progress, LOCAL_WRITERS if local_path(place) else 1)
         _add_keys(staging, manifest, positions, sizes, export.shard_size)
         _add_notes(staging, manifest, sizes, classes, export.seed)
     first, last = (name.removesuffix(".tar") for name in (min(sizes), max(sizes)))
@@ -84,14 +80,14 @@ def _new_key(position: int) -> str:
 
 
 def _deal(
-    picks: Sequence[Picks], classes: list[str], positions: np.ndarray, spools: "_Spools", progress: Progress
+    picks: Sequence[Picks], classes: list[str], positions: np.ndarray, spools: Spools, progress: Progress
 ) -> None:
     numbers = {name: number for number, name in enumerate(classes)}
     with progress.task("export", len(positions), "samples") as advance:
         for pick in picks:
             for row, _, members in pick.read(numbers):
                 position = int(positions[row])
-                spools.add(position, b"".join(_tar_blocks(_new_key(position), members)))
+                spools.add(position, tar_blocks(_new_key(position), members))
                 advance(1)
     spools.flush()
     if lost := int(np.count_nonzero(spools.lengths == 0)):
@@ -101,57 +97,13 @@ def _deal(
         )
 
 
-def _tar_blocks(key: str, members: Members) -> Iterator[bytes]:
-    """No time, owner or old name is written, so equal selections give equal files."""
-    for name, data in members.items():
-        header = tarfile.TarInfo(f"{key}.{name}")
-        header.size = len(data)
-        yield header.tobuf()
-        yield data
-        yield bytes(-len(data) % BLOCK)
+def _write(spools: Spools, names: list[str], staging: Staging, progress: Progress, writers: int) -> None:
+    def write(number: int) -> None:
+        staging.add(spools.to_tar(number, staging.scratch / names[number]))
 
-
-class _Spools:
-    """Per new shard, a file of its samples' tar blocks in their order of arrival."""
-
-    def __init__(self, folder: Path, samples: int, shard_size: int) -> None:
-        self.lengths = np.zeros(samples, np.int64)  # by position in the shuffle
-        self._offsets = np.zeros(samples, np.int64)
-        self._folder, self._shard_size = folder, shard_size
-        self._ends: dict[int, int] = defaultdict(int)
-        self._waiting: dict[int, list[bytes]] = defaultdict(list)
-        self._held = 0
-
-    def add(self, position: int, blocks: bytes) -> None:
-        number = position // self._shard_size
-        self._offsets[position], self.lengths[position] = self._ends[number], len(blocks)
-        self._ends[number] += len(blocks)
-        self._waiting[number].append(blocks)
-        self._held += len(blocks)
-        if self._held > BUFFER:
-            self.flush()
-
-    def flush(self) -> None:
-        """One file is open at a time, since there may be more shards than descriptors."""
-        for number, samples in self._waiting.items():
-            with self._path(number).open("ab", buffering=1 << 20) as spool:
-                spool.writelines(samples)
-        self._waiting.clear()
-        self._held = 0
-
-    def to_tar(self, number: int, path: Path) -> Path:
-        span = slice(number * self._shard_size, (number + 1) * self._shard_size)
-        with self._path(number).open("rb") as spool, path.open("wb", buffering=1 << 20) as tar:
-            for offset, length in zip(self._offsets[span].tolist(), self.lengths[span].tolist(), strict=True):
-                spool.seek(offset)
-                tar.write(spool.read(length))
-            tar.write(bytes(2 * BLOCK))  # the end marker
-            tar.write(bytes(-tar.tell() % tarfile.RECORDSIZE))
-        self._path(number).unlink()
-        return path
-
-    def _path(self, number: int) -> Path:
-        return self._folder / f"{number}.spool"
+    with progress.task("write shards", len(names), "shards") as advance:
+        for _ in ordered_map(write, range(len(names)), writers):
+            advance(1)
 
 
 def _add_keys(
