@@ -1,4 +1,5 @@
 import io
+import itertools
 import struct
 import zlib
 
@@ -99,3 +100,10 @@ def test_threads_give_the_same_pixels():
     images = [picture(seed, 64, 48) for seed in range(40)]
     threaded = list(ordered_map(lambda data: decode(data, 16), images, 4))
     assert np.array_equal(threaded, [decode(data, 16) for data in images])
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_every_small_shape_decodes(format):
+    for width, height in itertools.product([1, 2, 7, 15, 17, 33, 67, 131], repeat=2):
+        assert decode(picture(0, width, height, format), 4, 0.9).shape == (4, 4, 3)
+        assert decode(picture(0, width, height, format), 4).shape == (4, 4, 3)

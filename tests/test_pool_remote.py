@@ -146,7 +146,7 @@ def test_a_server_in_trouble_has_not_lost_its_shards(server, tmp_path):
     put_tar(tmp_path / "0.tar")
     assert scan(f"{server.url}/{{0,1}}.tar", allow_missing=True).missing == (f"{server.url}/1.tar",)
     server.status = 503
-    with pytest.raises(DataselectError, match="cannot be read .the server answered 503"):
+    with pytest.raises(DataselectError, match=r"cannot be read \(the server answered 503"):
         scan(f"{server.url}/{{0,1}}.tar", allow_missing=True)
 
 

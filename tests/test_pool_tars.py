@@ -176,3 +176,8 @@ def test_an_index_survives_its_file(tmp_path, members):
     write_index(index, tmp_path / "index")
     assert read_index(tmp_path / "index") == index
     assert len(index.table) == (2 if members else 0)
+
+
+def test_a_last_member_may_end_in_zeros_where_its_format_allows(tmp_path):
+    for last in ({"0.npy": bytes(30_000)}, {"1.jpg": picture() + bytes(4096)}):
+        assert samples(put_tar(tmp_path / "0.tar", {"0.jpg": picture()} | last))[0].image == picture()
