@@ -36,6 +36,7 @@ def manifest_of(keys, **columns):
 @seeded
 @given(rows=st.lists(st.tuples(names, names, gains), min_size=1, max_size=8))
 @example(rows=[(name, name, 0.1) for name in AWKWARD])
+@example(rows=[("\ufeffa", "1", None)])
 def test_rows_come_back_the_same(tmp_path_factory, ending, rows):
     shards, keys, gain = zip(*rows, strict=True)
     table = pa.table({"shard": shards, "key": keys, "rank": range(len(rows)), "gain": pa.array(gain, "f8")})

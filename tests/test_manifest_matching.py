@@ -43,8 +43,8 @@ def test_no_match_fails_and_shows_both_sides():
 
 
 def test_lost_zeros_and_padding_are_mended_only_where_that_is_certain():
-    catalog = table_of(("a", "0012"), ("a", "007"), ("a", "07"), ("a", "000"), ("003", "x.jpg"))
-    wanted = table_of(("a", "12"), ("a", "7"), ("a ", " 0.0"), ("3", "x.jpg"), ("a", "07"))
+    catalog = table_of(("a", "0012"), ("a", "007"), ("a", "07"), ("a", "000"), ("003", "é.jpg"))
+    wanted = table_of(("a", "12"), ("a", "7"), ("a ", " 0.0"), ("3", "e\u0301.jpg"), ("a", "07"))
     found = match(Manifest(wanted), catalog, {})
     assert (found.rows.tolist(), found.unmatched) == ([0, 3, 4, 2], 1)
     assert match(Manifest(wanted, "/pool"), catalog, {}).rows.tolist() == [2]  # no spreadsheet saves Parquet

@@ -200,9 +200,9 @@ def _checked(manifest: Manifest, name: str) -> Manifest:
 
 
 def _typed(column: pa.ChunkedArray, title: str, name: str) -> pa.ChunkedArray:
-    if title == "label" or (title not in NUMBERS and is_text(column.type)):
+    if title not in NUMBERS and is_text(column.type):
         return column
     try:
-        return column.cast(NUMBERS.get(title, pa.string()))
+        return column.cast(pa.int64() if title == "label" else NUMBERS.get(title, pa.string()))
     except pa.ArrowException as error:
         raise DataselectError(f"The {title} column of {name} is unreadable ({error}): mend it.") from None

@@ -92,7 +92,8 @@ def _mended(wanted: Column, present: Column) -> Column:
 
 
 def _loosely(names: Column) -> Column:
-    unpadded = pc.replace_substring_regex(pc.utf8_trim_whitespace(names), r"\s*\x00\s*", "\0")
+    plain = pc.utf8_normalize(names, "NFKD")  # macOS spells accents another way
+    unpadded = pc.replace_substring_regex(pc.utf8_trim_whitespace(plain), r"\s*\x00\s*", "\0")
     bare_shard = pc.replace_substring_regex(unpadded, r"^0+(\d+\x00)", r"\1")
     return pc.replace_substring_regex(bare_shard, r"(\x00)0*(\d+)(\.0+)?$", r"\1\2")
 

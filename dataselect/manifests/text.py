@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 from dataselect.manifests.columns import Column, is_text
 
 # A spreadsheet runs a cell that starts like this, but shows it as text after an apostrophe. Values that
-# already look guarded get a second one, so that reading always takes one off.
-FORMULA = r"'*[=+\-@\s]"
+# already look guarded get a second one, so that reading always takes one off. The guard also shields
+# the spaces and byte order marks that readers strip.
+FORMULA = r"'*[=+\-@\s\x{feff}]"
 
 
 def write_delimited(table: pa.Table, file: BinaryIO, delimiter: str) -> None:
@@ -37,7 +38,7 @@ def from_cells(table: pa.Table) -> pa.Table:
     columns = {name: typed.get(name, table[name]) for name in table.column_names}
     if "label" in typed and not pa.types.is_integer(typed["label"].type):
         columns["label"] = pc.if_else(pc.equal(table["label"], ""), None, table["label"])
-    return _map_text(pa.table(columns), f"^'({FORMULA})", r"\1")
+    return _map_text(pa.table(columns), rf"^ *'({FORMULA})", r"\1")
 
 
 def write_json_lines(table: pa.Table, file: BinaryIO) -> None:
