@@ -227,6 +227,7 @@ def test_odd_keys_stay_the_same_strings(tmp_path):
         ("a.csv", 'Name\ncat\n"sea lion, grey"\n'),
         ("a.csv", 'id,name\n0,cat\n1,"sea lion, grey"\n'),
         ("a.csv", "class;id\nsea lion, grey;1\ncat;0\n"),
+        ("a.csv", 'id,name\n0.0,cat\n1.0,"sea lion, grey"\n'),
         ("a.json", '["cat", "sea lion, grey"]'),
         ("a.json", '{"sea lion, grey": 1, "cat": 0}'),
         ("a.json", '{"0": ["n1", "cat"], "1": ["n2", "sea lion, grey"]}'),
@@ -248,3 +249,20 @@ def test_class_names_for_folders(tmp_path):
     put(tmp_path / "pool" / "n01440764" / "a.jpg", picture())
     table, _ = catalog(tmp_path / "pool", class_names=put(tmp_path / "names.txt", "n01440764 tench\n"))
     assert (table["label"], table["label_name"]) == (["n01440764"], ["tench"])
+
+
+def test_what_looks_like_a_slip_is_pointed_out(photos):
+    table, summary = joined(photos, "file,label,score\n000012,crème,1\nb,cre\u0300me,about 2\ncafé,Crème,3\n")
+    assert table["label"] == ["crème", "crème", "Crème"]
+    assert "score in labels.csv is taken as text, since 'about 2' is not a number." in summary.notes
+    assert "The labels 'Crème' and 'crème' are taken as two classes." in summary.notes
+
+
+def test_ids_never_fall_back_on_row_numbers_or_other_shards(tmp_path):
+    pool = put_parquet(tmp_path / "0.parquet", {"image": hub_images(2), "id": [70, 71], "label": [1, 0]})
+    for text in ("id,n\n0,5\n1,6\n", "file,n\n0.jpg,5\n", "shard,key,n\nother.parquet,0,5\n"):
+        with pytest.raises(DataselectError, match="matches a sample"):
+            joined(pool, text)
+    assert joined(pool, "shard,key,n\n0,1,5\n")[0]["n"] == [None, 5]
+    table, _ = joined(pool, "label,family\n0,birds\n1,fish\n", on="label")
+    assert (table["label"], table["family"]) == ([1, 0], ["fish", "birds"])

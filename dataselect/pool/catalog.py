@@ -198,6 +198,9 @@ def _notes(plan: _Plan, tally: _Tally) -> Iterator[str]:
     if plan.label_type is not None:
         classes = counted(len(tally.classes), "class", "classes")
         yield f"Labels come from {plan.label.describe()}: {classes}{_lacking(tally.nulls['label'])}."
+        yield from labels.remarks(tally.classes)
+    if plan.namer and (example := plan.namer.example()):
+        yield example
     if plan.caption.sources:
         yield f"Captions come from {plan.caption.describe()}{_lacking(tally.nulls['caption'])}."
     if plan.label_type is None and not plan.caption.sources:

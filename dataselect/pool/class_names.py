@@ -13,7 +13,7 @@ from dataselect.pool.urls import absolute, ending, redact
 MAX_BYTES = 64 << 20
 HEADING = re.compile(r"(class|label|category)?[ _]?(names?|ids?)?|classes|labels|categories|index", re.I)
 # `0 cat`, `0: cat`, `0,cat` or `n02123045 tabby`
-NUMBERED = re.compile(r'"?(\d+|n\d{8})"?(?:\s*[,;:|\t]\s*|[.)]?\s+)(\S.*)')
+NUMBERED = re.compile(r'"?(\d+|n\d{8})(?:\.0)?"?(?:\s*[,;:|\t]\s*|[.)]?\s+)(\S.*)')
 WAY_OUT = "give one name a line, or `NUMBER name` on each line, in UTF-8"
 
 

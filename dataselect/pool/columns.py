@@ -14,8 +14,8 @@ from dataselect.pool.model import CAPTION_FIELDS, OWN_COLUMNS, first_text
 
 MAX_NESTED_CHARACTERS = 2048
 INTEGER = r"^-?(0|[1-9]\d{0,17})(\.0*)?$"  # spreadsheets and pandas write 3 as 3.0
-DECIMAL = r"^[-+]?((0|[1-9]\d{0,15})(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?$"
-NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-"]
+DECIMAL = r"^[-+]?(((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?|inf|infinity)$"
+NO_NUMBER = ["", "na", "n/a", "nan", "null", "none", "-", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"]
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -105,19 +105,35 @@ def blank_to_null(column: Any) -> Any:
     return pc.if_else(pc.equal(trimmed, ""), None, trimmed)
 
 
+def composed(text: Any) -> Any:
+    """macOS writes é as two characters."""
+    return text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFC")
+
+
 def all_match(column: Any, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(column, pattern)).as_py())
 
 
 def numbers_if_all(column: Any) -> Any:
     """Text as integers, floats or booleans if every value is one. `007` and long ids stay text."""
-    lowered = pc.utf8_lower(pc.utf8_trim_whitespace(column))
-    values = pc.if_else(pc.is_in(lowered, pa.array(NO_NUMBER)), None, lowered)
+    values = _spelled_plainly(column)
     if all_match(values, INTEGER):
         return pc.replace_substring_regex(values, r"\.0*$", "").cast(pa.int64())
     if all_match(values, DECIMAL):
         return values.cast(pa.float64())
     return values.cast(pa.bool_()) if all_match(values, "^(true|false)$") else column
+
+
+def _spelled_plainly(column: Any) -> Any:
+    lowered = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(column)), "−", "-")
+    return pc.if_else(pc.is_in(lowered, pa.array(NO_NUMBER)), None, lowered)
+
+
+def stray_text(column: Any) -> str | None:
+    """In a column of text that is mostly numbers, the first value that is none."""
+    values = _spelled_plainly(column).drop_null()
+    others = values.filter(pc.invert(pc.match_substring_regex(values, rf"^\d+$|{DECIMAL}")))
+    return others[0].as_py() if 0 < 2 * len(others) < len(values) else None
 
 
 def listed(names: Iterable[str], most: int = 30) -> str:

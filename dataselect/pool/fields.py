@@ -135,7 +135,7 @@ def _overlay(batch: Batch, join: Join, start: int, count: int) -> None:
     for name in names:
         joined, own = rows[name].combine_chunks(), batch[name.lower()]
         # These are facts about a sample, which hold where the table has no row for it.
-        is_fact = name.lower() in ("width", "height", "uid", join.table.on.lower())
+        is_fact = name.lower() in ("width", "height", "uid")
         batch[name.lower()] = _filled(joined, own) if is_fact else joined
 
 

@@ -1,7 +1,7 @@
 """`--metadata FILE… --on COLUMN`: columns of the user's tables, row by row beside the samples."""
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +11,16 @@ import pyarrow.compute as pc
 
 from dataselect.errors import DataselectError, counted
 from dataselect.pool import columns, sources, tables
-from dataselect.pool.model import OWN_COLUMNS
+from dataselect.pool.model import LABEL_FIELDS, OWN_COLUMNS
 from dataselect.pool.name_matching import NO_ROW, Pairing, lookup, pair_names, tidy
 from dataselect.pool.parquet import PATH_FIELD
-from dataselect.pool.urls import redact, split_name
+from dataselect.pool.urls import ending, redact, split_name
 
 SampleColumn = Callable[[str], pa.Array | None]
 """Gives a field of all samples as text, or None if they have no such field."""
+
+Attempts = Iterator[tuple[Pairing, pa.Array]]
+"""Ways to pair samples with rows, likeliest first, each with what tells its rows apart."""
 
 PATH = "\0path"  # asks a SampleColumn for the key, behind its subfolder in a folder of images
 USUAL_ON = (
@@ -44,9 +47,12 @@ class Spilled:
         self.types: dict[str, pa.DataType] = {}
         self._batches: list[pa.RecordBatch] = []
         self._starts = [0]
+        self.remarks: list[str] = []
         self._fields: list[tuple[str, pa.DataType]] = []
 
-    def append(self, table: pa.Table, scratch: Path) -> None:
+    def append(self, cells: Mapping[str, pa.ChunkedArray], scratch: Path) -> None:
+        spellings = {name.lower(): name for name in (*cells, *self.types)}
+        table = pa.table({spellings[name.lower()]: column for name, column in cells.items()})
         path = str(scratch / f"{uuid.uuid4().hex}.arrow")
         with pa.ipc.new_file(path, table.schema) as writer:
             writer.write_table(table, SPILL_ROWS)
@@ -80,30 +86,40 @@ class Spilled:
 class Join:
     table: Spilled
     rows: np.ndarray  # for each sample, its row or NO_ROW
+    is_on_a_field: bool
     notes: tuple[str, ...]
 
     @property
     def types(self) -> dict[str, pa.DataType]:
         """The columns that it adds."""
-        return {name: kind for name, kind in self.table.types.items() if name.lower() not in OWN_COLUMNS}
+        kept = (*OWN_COLUMNS, self.table.on.lower()) if self.is_on_a_field else OWN_COLUMNS
+        return {name: kind for name, kind in self.table.types.items() if name.lower() not in kept}
 
 
 def join_all(files: Sequence[str], on: str | None, of_samples: SampleColumn, scratch: Path) -> list[Join]:
     """Files with the same columns are parts of one table. Others are joined one after another."""
     spilled: dict[frozenset[str], Spilled] = {}
-    for url in dict.fromkeys(url for file in files for url in sources.match_files(file)):
+    for url in dict.fromkeys(url for file in files for url in _table_urls(file)):
         name = split_name(redact(url))[1]
         table = tables.read_table(url, [on] if on else USUAL_ON)
         column = _on_column(table, on, name)
-        plain = {
-            title.lower(): (title, cells) for title, cells in tables.typed_columns(table, column).items()
-        }
-        whole = spilled.setdefault(frozenset(plain), Spilled(name, column))
-        spellings = {title.lower(): title for title in whole.types}
-        whole.append(
-            pa.table({spellings.get(low, title): cells for low, (title, cells) in plain.items()}), scratch
-        )
+        typed = tables.typed_columns(table, column)
+        whole = spilled.setdefault(frozenset(map(str.lower, typed)), Spilled(name, column))
+        whole.append(typed, scratch)
+        whole.remarks += _stray_texts(typed, name, column) if tables.is_delimited(table) else []
     return [_join(table, of_samples) for table in spilled.values()]
+
+
+def _table_urls(source: str) -> list[str]:
+    """A folder of tables may hold other files too."""
+    urls = list(sources.match_files(source))
+    return [url for url in urls if ending(redact(url)) in tables.ENDINGS] or urls
+
+
+def _stray_texts(typed: Mapping[str, pa.ChunkedArray], name: str, on: str) -> Iterator[str]:
+    for title, cells in typed.items():
+        if title != on and columns.is_text(cells.type) and (stray := columns.stray_text(cells)):
+            yield f"{title} in {name} is taken as text, since {stray[:40]!r} is not a number."
 
 
 def _on_column(table: pa.Table, on: str | None, name: str) -> str:
@@ -117,49 +133,55 @@ def _on_column(table: pa.Table, on: str | None, name: str) -> str:
 
 def _join(table: Spilled, of_samples: SampleColumn) -> Join:
     names = table.text(table.on)
-    attempts = []
-    for pairing, identities in _pairings(table, names, of_samples):
-        matched = int((pairing.rows >= 0).sum())
-        if matched > len(pairing.ambiguous):
-            return Join(table, pairing.rows, tuple(_notes(table, pairing, identities)))
-        attempts.append(pairing)
-    raise _no_match(table, names, attempts, of_samples)
+    field = None if table.on.lower() == "key" else of_samples(table.on)
+    tried = []
+    for pairing, identities in (
+        _by_name(table, names, of_samples) if field is None else _by_field(field, names)
+    ):
+        if (pairing.rows >= 0).sum() > len(pairing.ambiguous):
+            notes = (*_notes(table, pairing, identities), *table.remarks[:3])
+            return Join(table, pairing.rows, field is not None, notes)
+        tried.append(pairing)
+    raise _no_match(table, names, tried, of_samples(PATH) if field is None else field)
 
 
-def _pairings(
-    table: Spilled, names: pa.Array, of_samples: SampleColumn
-) -> Iterator[tuple[Pairing, pa.Array]]:
-    """Ways to pair samples with rows, likeliest first, each with what tells its rows apart."""
+def _by_field(field: pa.Array, names: pa.Array) -> Attempts:
+    """Samples that share the field's value share the row."""
+    yield Pairing(lookup(tidy(field), tidy(names)), np.empty(0, int)), names
+    yield pair_names(field, names), names
+
+
+def _by_name(table: Spilled, names: pa.Array, of_samples: SampleColumn) -> Attempts:
+    """A Parquet row with a file name goes by that: its key may be a row number, which any id would match."""
+    if table.on.lower() in LABEL_FIELDS:
+        return
+    files = None if table.on.lower() == "key" else of_samples(PATH_FIELD)
     if shard := tables.find_column(list(table.types), "shard"):
-        slash = pa.scalar("/", pa.large_string())
-        paths = pc.binary_join_element_wise(table.text(shard), names, slash)
-        yield (
-            pair_names(pc.binary_join_element_wise(of_samples("shard"), of_samples("key"), slash), paths),
-            paths,
-        )
-    if table.on.lower() not in ("key", "shard") and (field := of_samples(table.on)) is not None:
-        # Samples may share a field's value, and then they share the row.
-        yield Pairing(lookup(tidy(field), tidy(names)), np.empty(0, int)), names
-    if table.on.lower() == "shard":
-        yield Pairing(lookup(of_samples("shard"), tidy(names)), np.empty(0, int)), names
-    for source in (PATH_FIELD, PATH):
-        if (sample_names := of_samples(source)) is not None:
-            yield pair_names(sample_names, names), names
+        paths = _in_shards(table.text(shard), names)
+        yield pair_names(_in_shards(of_samples("shard"), files or of_samples("key")), paths), paths
+    else:
+        yield pair_names(files or of_samples(PATH), names), names
 
 
-def _no_match(table: Spilled, names: pa.Array, tried: list[Pairing], of_samples: SampleColumn) -> Exception:
+def _in_shards(shards: pa.Array, names: pa.Array) -> pa.Array:
+    stems = pc.replace_substring_regex(shards, r"\.(tar|tar\.gz|tgz|parquet)$", "")
+    return pc.binary_join_element_wise(stems, names, pa.scalar("/", pa.large_string()))
+
+
+def _no_match(table: Spilled, names: pa.Array, tried: list[Pairing], own: pa.Array) -> Exception:
     if ambiguous := [pairing.ambiguous[0] for pairing in tried if len(pairing.ambiguous)]:
         return DataselectError(
             f"{table.name} names {names[ambiguous[0]].as_py()!r}, which could be more than one sample: "
             "add a shard column, or give the names with their folders."
         )
-    theirs, ours = names.drop_null()[:1].to_pylist(), (of_samples(PATH) or names[:0])[:1].to_pylist()
+    theirs, ours = names.drop_null()[:1].to_pylist(), own.drop_null()[:1].to_pylist()
     example = f" (it has {theirs[0]!r} where a sample is named {ours[0]!r})" if theirs and ours else ""
     return DataselectError(f"No {table.on} in {table.name} matches a sample{example}: check --on.")
 
 
 def _notes(table: Spilled, pairing: Pairing, identities: pa.Array) -> Iterator[str]:
-    rows, firsts = pairing.rows, lookup(tidy(identities), tidy(identities))
+    tidied = tidy(identities)
+    rows, firsts = pairing.rows, lookup(tidied, tidied)
     repeated = np.flatnonzero((firsts != np.arange(len(firsts))) & (firsts != NO_ROW))
     is_unmatched = np.ones(len(firsts), bool)
     is_unmatched[np.concatenate([rows[rows >= 0], repeated, pairing.ambiguous])] = False

@@ -1,6 +1,6 @@
 """Turning whichever field holds the labels into `label` and `label_name`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,7 +18,7 @@ def as_labels(column: pa.Array, kind: pa.DataType) -> pa.Array:
         column = pc.if_else(pc.is_nan(column), None, column)
     column = columns.convert(column, kind)
     if columns.is_text(kind):
-        column = columns.blank_to_null(column)
+        column = columns.composed(columns.blank_to_null(column))
     return pc.if_else(pc.equal(column, pa.scalar(UNLABELLED).cast(kind)), None, column)
 
 
@@ -42,6 +42,14 @@ def renumbered(labels: pa.Array, own: tuple[str, ...], merged: tuple[str, ...]) 
     return numbers.take(pc.index_in(labels, pa.array(range(len(own)), pa.int64())))
 
 
+def remarks(classes: Collection[int | str]) -> Iterator[str]:
+    spellings: dict[str, str] = {}
+    for label in sorted(label for label in classes if isinstance(label, str)):
+        if (other := spellings.setdefault(label.casefold().strip(" ."), label)) != label:
+            yield f"The labels {other!r} and {label!r} are taken as two classes."
+            return
+
+
 class Namer:
     """Names labels, from a file of the user's or from the shards' own lists."""
 
@@ -61,6 +69,11 @@ class Namer:
                 "so add the name or start each line with its label's number."
             )
         return pc.coalesce(names, text)
+
+    def example(self) -> str | None:
+        """A title above a plain list shifts every name, and only the user can tell."""
+        label, name = next(iter(self._by_label.items()), (None, None))
+        return self._file and f"Class names come from {self._file}: label {label} is {name!r}."
 
     def in_order(self) -> tuple[str, ...] | None:
         """The names of the labels 0, 1, …; a gap is named by its number."""

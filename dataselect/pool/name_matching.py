@@ -1,6 +1,5 @@
 """Which row of a table names which sample, when names come with or without folders and endings."""
 
-import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dataselect.pool.columns import composed
 from dataselect.pool.model import IMAGE_FIELDS
 
 NO_ROW = -1
@@ -28,11 +28,8 @@ def lookup(values: pa.Array, among: pa.Array) -> np.ndarray:
 
 
 def tidy(names: pa.Array) -> pa.Array:
-    """One spelling of separators and accents: Windows writes `\\`, and macOS splits é in two."""
-    if not pc.all(pc.string_is_ascii(names)).as_py():
-        composed = [name and unicodedata.normalize("NFC", name) for name in names.to_pylist()]
-        names = pa.array(composed, names.type)
-    slashed = pc.replace_substring(pc.utf8_trim_whitespace(names), "\\", "/")
+    """One spelling of separators and accents."""
+    slashed = pc.replace_substring(pc.utf8_trim_whitespace(composed(names)), "\\", "/")
     return pc.replace_substring_regex(slashed, r"^(\.?/)+", "")
 
 

@@ -22,6 +22,7 @@ from dataselect.pool import columns, parquet, storage
 from dataselect.pool.remote import Unreadable, reading
 from dataselect.pool.urls import absolute, ending, redact
 
+ENDINGS = ("csv", "tsv", "jsonl", "ndjson", "parquet", "pq")
 DELIMITERS = ",;\t|"
 DELIMITER_KEY = b"delimiter"
 HEAD_CHARACTERS = 1 << 18
@@ -174,12 +175,16 @@ def _body(data: bytes, delimiter: str, width: int, lines_above: int) -> pa.Table
     return table.filter(reduce(pc.or_, filled))
 
 
+def is_delimited(table: pa.Table) -> bool:
+    return DELIMITER_KEY in (table.schema.metadata or {})
+
+
 def typed_columns(table: pa.Table, keep_as_text: str) -> dict[str, pa.ChunkedArray]:
     """The small columns. Those of a CSV file are numbers where every cell is one, and null where blank."""
     plain = columns.plain_columns(table)
-    delimiter = (table.schema.metadata or {}).get(DELIMITER_KEY)
-    if delimiter is None:
+    if not is_delimited(table):
         return plain
+    delimiter = table.schema.metadata[DELIMITER_KEY]
     cells = {name: columns.blank_to_null(column) for name, column in plain.items()}
     return {name: text if name == keep_as_text else _typed(text, delimiter) for name, text in cells.items()}
 
