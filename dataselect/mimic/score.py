@@ -1,0 +1,159 @@
+"""The mimic score m_i = ⟨−g_i, v⟩ / ‖v‖ with v = θ_ref − θ_t, and the weights that follow from it.
+
+It is a directional derivative of each sample's loss, so no per-sample gradient is ever formed.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from dataselect.errors import DataselectError, UsageError
+from dataselect.mimic import ranks
+
+TINY = 1e-20  # makes the score 0 where v is 0
+Losses = Callable[[], Tensor]
+
+
+class Step(NamedTuple):
+    loss: Tensor  # Σ weight · loss, to call `backward` on
+    scores: Tensor  # [batch]: the mimic scores of this rank's samples
+    weights: Tensor  # [batch]: they sum to 1 over all ranks
+    losses: Tensor  # [batch], unweighted
+
+
+def head_scores(
+    reference: Mapping[str, Tensor], head: nn.Linear, features: Tensor, logits: Tensor, labels: Tensor
+) -> Tensor:
+    """m_i = (onehot_i − p_i)ᵀ V h_i / ‖V‖ for a linear head under cross-entropy, V centred over classes."""
+    towards = F.linear(features, reference["weight"], reference["bias"]).sub_(logits)  # V h
+    expected = torch.linalg.vecdot(logits.softmax(1), towards)
+    # onehot − p sums to 0, so the centring shows in the norm alone.
+    square = _centred_square(reference["weight"] - head.weight) + _centred_square(
+        reference["bias"] - head.bias
+    )
+    return F.nll_loss(towards, labels, reduction="none").add_(expected).div_(-(max(square, TINY) ** 0.5))
+
+
+def _centred_square(rows: Tensor) -> float:
+    flat, shared = rows.view(-1), rows.sum(0).view(-1)
+    return flat.dot(flat).item() - shared.dot(shared).item() / len(rows)
+
+
+class _UnfusedAttention(TorchFunctionMode):
+    """Fused attention has no forward mode, so attention that a tangent reaches takes the plain kernel."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        attends = func is F.scaled_dot_product_attention or func is F.multi_head_attention_forward
+        if attends and any(map(_has_tangent, (*args, *kwargs.values()))):
+            with sdpa_kernel(SDPBackend.MATH):
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
+class _Closure(nn.Module):
+    """Lets `functional_call` swap one layer's parameters for the length of any computation."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, losses: Losses) -> Tensor:
+        return losses()
+
+
+def directional_scores(
+    reference: Mapping[str, Tensor], layer: nn.Module, losses: Losses
+) -> tuple[Tensor, Tensor]:
+    """The losses, ready for `backward`, and their scores, from one forward pass that carries a tangent."""
+    current = {name: layer.get_parameter(name) for name in reference}
+    v = {name: reference[name] - parameter.detach() for name, parameter in current.items()}
+    norm = torch.nn.utils.get_total_norm(v.values())
+    with forward_ad.dual_level(), _UnfusedAttention():
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about its own code
+            duals = {f"layer.{name}": forward_ad.make_dual(current[name], v[name]) for name in v}
+        values, slopes = forward_ad.unpack_dual(torch.func.functional_call(_Closure(layer), duals, (losses,)))
+    if values.ndim != 1:
+        raise UsageError("Grad-Mimic needs one loss per sample; compute it with reduction='none'.")
+    if slopes is None:
+        raise UsageError("The loss does not depend on the scored layer; name one that the forward pass uses.")
+    return values, -slopes.detach().float() / norm.clamp(min=TINY)
+
+
+def batch_weights(scores: Tensor, temperature: float | None) -> Tensor:
+    """softmax(m / τ) over the batch of all ranks. No τ means twice the scores' standard deviation."""
+    everyone, own = ranks.gather(scores)
+    scaled = everyone / temperature if temperature else F.layer_norm(everyone, everyone.shape, eps=TINY) / 2
+    return scaled.softmax(0)[own]
+
+
+def find_layer(model: nn.Module, name: str) -> nn.Module:
+    layers = {path: layer for path, layer in model.named_modules() if any(True for _ in layer.parameters())}
+    if name not in layers:
+        last = ", ".join(list(layers)[-4:])
+        raise UsageError(f"The model has no layer {name!r} with weights; its last ones are {last}.")
+    return layers[name]
+
+
+class GradMimic:
+    """Mimic weights inside any torch training loop.
+
+    `reference` is a model of the same shape or its state dict, of which only `layer` is read. Under
+    `torch.distributed` the weights are normalised across ranks, and the loss suits averaged gradients.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        reference: nn.Module | Mapping[str, Tensor],
+        layer: str,
+        temperature: float | None = None,
+    ) -> None:
+        if temperature is not None and not temperature > 0:
+            raise UsageError(f"The temperature must be above 0, not {temperature}.")
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        state = reference.state_dict() if isinstance(reference, nn.Module) else reference
+        self.layer, self.temperature = find_layer(model, layer), temperature
+        self.reference = {
+            name: _counterpart(state, f"{layer}.{name}".lstrip("."), parameter)
+            for name, parameter in self.layer.named_parameters()
+        }
+
+    def __call__(self, losses: Losses) -> Step:
+        """`losses` runs the model on one batch and returns one loss per sample."""
+        return self._weigh(*directional_scores(self.reference, self.layer, losses))
+
+    def classify(self, features: Tensor, labels: Tensor) -> Step:
+        """The closed form, where the layer is a linear head with a bias and the loss is cross-entropy."""
+        if not isinstance(self.layer, nn.Linear) or self.layer.bias is None:
+            raise UsageError(
+                "The closed form needs a linear head with a bias; call the hook with a loss instead."
+            )
+        logits = self.layer(features)
+        with torch.no_grad():
+            scores = head_scores(self.reference, self.layer, features, logits, labels)
+        return self._weigh(F.cross_entropy(logits, labels, reduction="none"), scores)
+
+    def _weigh(self, losses: Tensor, scores: Tensor) -> Step:
+        weights, world = batch_weights(scores, self.temperature), ranks.world_size()
+        return Step(losses.float().dot(weights * world if world > 1 else weights), scores, weights, losses)
+
+
+def _counterpart(state: Mapping[str, Tensor], name: str, parameter: Tensor) -> Tensor:
+    if name not in state or state[name].shape != parameter.shape:
+        raise DataselectError(
+            f"The reference has no {name} of shape {list(parameter.shape)}; use one of the same architecture."
+        )
+    return state[name].detach().to(parameter, copy=True)
