@@ -245,10 +245,11 @@ def test_class_names_must_cover_the_labels(tmp_path):
     assert (table["label_name"], summary.class_names) == (["cat", "dog"], ("0", "cat", "dog"))
 
 
-def test_class_names_for_folders(tmp_path):
-    put(tmp_path / "pool" / "n01440764" / "a.jpg", picture())
-    table, _ = catalog(tmp_path / "pool", class_names=put(tmp_path / "names.txt", "n01440764 tench\n"))
-    assert (table["label"], table["label_name"]) == (["n01440764"], ["tench"])
+@pytest.mark.parametrize("folder", ["n01440764", "007"])
+def test_class_names_for_folders(tmp_path, folder):
+    put(tmp_path / "pool" / folder / "a.jpg", picture())
+    table, _ = catalog(tmp_path / "pool", class_names=put(tmp_path / "names.txt", f"{folder} tench\n"))
+    assert (table["label"], table["label_name"]) == ([folder], ["tench"])
 
 
 def test_what_looks_like_a_slip_is_pointed_out(photos):

@@ -20,6 +20,7 @@ from pool_files import (
 from dataselect.errors import BadShard, DataselectError, PendingShard, UsageError
 from dataselect.pool import folders, sources
 from dataselect.pool.index import index_shard
+from dataselect.pool.reading import tar_members
 
 
 @pytest.fixture
@@ -235,3 +236,10 @@ def test_scanning_tars_imports_nothing_heavy(three):
         "print(sorted({'numpy', 'pyarrow', 'PIL', 'fsspec', 'torch'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, three], text=True).strip() == "[]"
+
+
+def test_a_manifest_does_not_crowd_out_a_few_small_images(tmp_path):
+    put(tmp_path / "a.gif", b"tiny")
+    put_parquet(tmp_path / "keep.parquet", {"shard": ["."], "key": ["a.gif"]})
+    assert (names(tmp_path), scan(tmp_path).ignored) == (["."], ("keep.parquet",))
+    assert tar_members(samples(tmp_path)[0]) == {"jpg": b"tiny"}

@@ -114,7 +114,8 @@ class _Rows:
         return pa.table(table)
 
     def _respelled(self, fields: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-        return {self._spellings.setdefault(name.lower(), name): value for name, value in fields if name}
+        usable = ((name, value) for name, value in fields if name and name.isprintable())
+        return {self._spellings.setdefault(name.lower(), name): value for name, value in usable}
 
     def _add_dimensions(self, fields: dict[str, Any], image: bytes) -> None:
         from dataselect.pool.images import dimensions  # reading an index needs no PIL

@@ -61,7 +61,8 @@ class Namer:
     def __call__(self, labels: pa.Array) -> pa.Array:
         """A label that is text names itself, unless the file has a name for it."""
         text = labels.cast(pa.string())
-        names = self._names.take(pc.index_in(text, self._labels))
+        unpadded = pc.replace_substring_regex(text, r"^0+(\d+)$", r"\1") if self._file else text
+        names = self._names.take(pc.index_in(unpadded, self._labels))
         if self._file and not columns.is_text(labels.type) and names.null_count > labels.null_count:
             unnamed = labels.filter(pc.is_null(names)).drop_null()[0]
             raise DataselectError(

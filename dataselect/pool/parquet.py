@@ -173,5 +173,4 @@ def _sample(key: str, fields: dict[str, Any], column: str | None) -> Sample | Re
             return Rejected(key, reason)
     if not image:
         return Sample(key, None, "", fields)
-    # Trainers look for jpg, png and webp, and decode by content.
     return Sample(key, image, SIGNATURES.get(image[:4], "jpg"), fields)

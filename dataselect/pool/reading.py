@@ -13,6 +13,8 @@ from dataselect.pool.model import CAPTION_FIELDS, LABEL_FIELDS, Rejected, Sample
 from dataselect.pool.remote import Unreadable
 from dataselect.pool.urls import child, split_name
 
+TRAINER_FIELDS = ("jpg", "jpeg", "png", "webp")  # open_clip skips other endings, and decodes by content
+
 
 def read(shard: Shard, keys: Collection[str] | None = None) -> Iterator[Sample]:
     """The shard's samples, or those with these keys, in the order of its index.
@@ -95,7 +97,8 @@ def tar_members(sample: Sample) -> dict[str, bytes]:
 
     Of a Parquet row, the label becomes `cls`, the caption `txt`, a vector `NAME.npy` and the rest `json`.
     """
-    members = {sample.image_field: sample.image} if sample.image is not None else {}
+    image_field = sample.image_field if sample.image_field in TRAINER_FIELDS else "jpg"
+    members = {image_field: sample.image} if sample.image is not None else {}
     values = {}
     for name, value in sample.fields.items():
         if isinstance(value, bytes):

@@ -7,11 +7,13 @@ from typing import Literal
 from dataselect.pool import folders, storage
 from dataselect.pool.model import Shard
 from dataselect.pool.remote import Unreadable
+from dataselect.pool.urls import child
 
 File = tuple[str, str]  # folder and name
 Content = Literal["images", "table", "manifest", "unknown"]
 
 MAX_STRAY_IMAGES = 20
+SMALL_TABLE_BYTES = 1 << 20
 NUMBERING = re.compile(r"[0-9a-f-]{8,}|\d+")
 
 
@@ -20,13 +22,14 @@ def without_stray_images(files: list[File], survey: storage.Survey) -> tuple[lis
     images = [file for file in files if folders.is_image(file[1])]
     if not 0 < len(images) <= MAX_STRAY_IMAGES:
         return files, []
+    sizes = {file: info.size if (info := survey.describe_in(*file)) else 0 for file in files}
     archives = [file for file in files if not folders.is_image(file[1])]
-    is_stray = _bytes(archives, survey) > 10 * _bytes(images, survey)
-    return (archives, images) if is_stray else (files, [])
-
-
-def _bytes(files: list[File], survey: storage.Survey) -> int:
-    return sum(info.size for file in files if (info := survey.describe_in(*file)))
+    if sum(map(sizes.__getitem__, archives)) <= 10 * sum(map(sizes.__getitem__, images)):
+        return files, []
+    largest = max(archives, key=sizes.__getitem__)
+    is_small_table = sizes[largest] < SMALL_TABLE_BYTES and largest[1].lower().endswith((".parquet", ".pq"))
+    describes_them = is_small_table and _content(child(*largest)) != "images"
+    return (files, []) if describes_them else (archives, images)
 
 
 def without_stray_tables(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
@@ -45,17 +48,17 @@ def _contents(shards: list[Shard]) -> dict[str, Content]:
         series[NUMBERING.sub("0", shard.name)].append(shard)
     contents: dict[str, Content] = {}
     for members in series.values():
-        ends = {_content(shard) for shard in {members[0], members[-1]}}
+        ends = {_content(shard.url) for shard in {members[0], members[-1]}}
         shared = ends.pop() if len(ends) == 1 else None
-        contents.update({shard.name: shared or _content(shard) for shard in members})
+        contents.update({shard.name: shared or _content(shard.url) for shard in members})
     return contents
 
 
-def _content(shard: Shard) -> Content:
+def _content(url: str) -> Content:
     from dataselect.pool import parquet  # pyarrow is slow to import, and a pool of tars does without
 
     try:
-        with parquet.open_parquet(shard.url) as file:
+        with parquet.open_parquet(url) as file:
             schema = file.schema_arrow
     except Unreadable:
         return "unknown"  # it fails as a bad shard, once the others are done
