@@ -21,6 +21,7 @@ from dataselect.errors import DataselectError, UsageError
 from dataselect.progress import Silent
 from dataselect.sae import batches, trainer
 from dataselect.sae.batches import Batches, hold_out, positions_of
+from dataselect.sae.gradients import Weights
 from dataselect.sae.metrics import cknna, measure
 from dataselect.sae.model import OUTLIER, Sae, Scaler
 from dataselect.sae.settings import FULL_TOKENS, KINDS, SaeSettings, plan_training, token_budget
@@ -138,6 +139,29 @@ def test_high_norm_tokens_neither_set_the_scale_nor_stay_large():
     assert float(clean.apply(tokens).var(0).mean()) == pytest.approx(1, rel=0.01)
     assert float(robust.scale) == pytest.approx(float(clean.scale), rel=0.01)
     assert float(robust.apply(spiked).norm(dim=1).max()) == pytest.approx(OUTLIER * WIDTH**0.5)
+
+
+def test_high_norm_tokens_are_counted_and_leave_the_atoms_to_be_found():
+    tokens = planted(200)
+    tokens[:, 0, 3] = 1000
+    sae, metrics = train(tokens)
+    assert metrics["outlier_share"] == 1 / PATCHES
+    assert (ATOMS @ sae.decoder.T).max(1).values.median() > 0.95
+
+
+@pytest.mark.parametrize("threshold", [0, 0.1, 5, 1000])
+def test_batch_top_k_is_exact_whatever_the_last_cut_was(threshold):
+    sae, settings, tokens = (
+        trained("batchtopk")[0],
+        replace(SMALL, kind="batchtopk"),
+        planted(9).flatten(0, 1),
+    )
+    weights = Weights(sae.encoder, sae.bias, sae.decoder)
+    learner = trainer.Trainer(settings, plan_training(settings, 1), sae.scaler, weights, 1)
+    positive = learner.encode(tokens)[1].values
+    learner.threshold = threshold
+    least = positive.topk(settings.k * len(tokens)).values[-1]
+    assert torch.equal(learner.prepare(tokens).codes.values, positive[positive >= least])
 
 
 def test_metrics_equal_their_definitions():

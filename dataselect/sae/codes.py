@@ -28,6 +28,9 @@ class Codes:
         """The token of each non-zero."""
         return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.values))
 
+    def least(self) -> float:
+        return float(self.values.min()) if len(self.values) else 0.0
+
     def where(self, keep: Tensor) -> "Codes":
         """Only the non-zeros that the mask keeps."""
         return Codes(offsets_of(keep)[self.offsets], self.latents[keep], self.values[keep])

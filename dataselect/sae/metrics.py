@@ -34,6 +34,7 @@ def measure(
         "unused_share": float((totals["firings"] == 0).float().mean()),
         "normalised_mse": float(totals["error"] / variance) if variance > 0 else 0.0,
         "cosine": float(totals["cosine"] / len(positions)),
+        "outlier_share": float(totals["outliers"] / len(positions)),
         "cknna": code_alignment(sae, read_tokens(tokens, spread_over(positions, CKNNA_TOKENS))),
     }
 
@@ -54,6 +55,7 @@ def chunk_sums(sae: Sae, tokens: Tensor) -> dict[str, Tensor]:
         "firings": torch.bincount(codes.latents, minlength=sae.latents),
         "error": (decoded - x).square().sum(),
         "cosine": torch.cosine_similarity(decoded, x).sum(),
+        "outliers": (x.norm(dim=1) > 0.9999 * sae.scaler.limit).sum(),
         "square": x.square().sum(),
         "sum": x.sum(0),
     }

@@ -42,12 +42,17 @@ class Scaler:
         spread = (usual - centre).square().mean().sqrt()
         return cls(centre, torch.where(spread > 1e-20, 1 / spread, 1))
 
+    @property
+    def limit(self) -> float:
+        """The greatest length of a scaled token."""
+        return OUTLIER * math.sqrt(len(self.centre))
+
     def apply(self, tokens: Tensor) -> Tensor:
         x = tokens.to(torch.float32, copy=True).sub_(self.centre)
         lengths = x.norm(dim=-1, keepdim=True)
         if not math.isfinite(lengths.sum()):
             raise DataselectError("The backbone gave tokens that are not finite; use another --backbone.")
-        return x.mul_(torch.minimum(self.scale, OUTLIER * math.sqrt(len(self.centre)) / lengths))
+        return x.mul_(torch.minimum(self.scale, self.limit / lengths))
 
     def undo(self, x: Tensor) -> Tensor:
         return x / self.scale + self.centre

@@ -12,18 +12,18 @@ FULL_TOKENS = 100_000_000
 MIN_STEPS = 600  # a small pool is gone through more than once
 MAX_WARMUP = 500  # steps
 
-# From how many tokens on: latents, batch, peak learning rate. The last row is the paper's. Latents grow
-# slowly because each image of the pool pays for them: 4,096 cost a twentieth of DINOv2-S on a CPU.
+# From how many tokens on: latents and batch. The last row is the paper's. Latents grow slowly, because
+# each image of the pool pays for them: 4,096 cost a twentieth of DINOv2-S on a CPU.
 SIZES = (
-    (0, 512, 256, 4e-3),
-    (16_000, 1024, 256, 4e-3),
-    (64_000, 2048, 256, 4e-3),
-    (200_000, 2048, 512, 4e-3),
-    (500_000, 4096, 1024, 4e-3),
-    (3_000_000, 4096, 2048, 4e-3),
-    (10_000_000, 8192, 4096, 2e-3),
-    (40_000_000, 16_384, 8192, 1.4e-3),
-    (90_000_000, 16_384, 16_384, 1e-3),
+    (0, 512, 256),
+    (16_000, 1024, 256),
+    (64_000, 2048, 256),
+    (200_000, 2048, 512),
+    (500_000, 4096, 1024),
+    (3_000_000, 4096, 2048),
+    (10_000_000, 8192, 4096),
+    (40_000_000, 16_384, 8192),
+    (90_000_000, 16_384, 16_384),
 )
 
 
@@ -77,8 +77,10 @@ def token_budget(pool_tokens: int) -> int:
 
 def plan_training(settings: SaeSettings, tokens: int) -> Schedule:
     """The sizes for a sample of this many tokens."""
-    _, latents, batch, peak_rate = max(row for row in SIZES if row[0] <= tokens)
+    _, latents, batch = max(row for row in SIZES if row[0] <= tokens)
     latents = settings.latents or max(latents, settings.k)
     steps = settings.steps or max(math.ceil(token_budget(tokens) / batch), MIN_STEPS)
     warmup, dead_window = min(steps // 12, MAX_WARMUP), max(steps // 10, 1)
+    # A short run needs a high rate to get anywhere; over a long one that rate kills latents.
+    peak_rate = min(max(6 / steps, 1e-3), 4e-3)
     return Schedule(latents, batch, steps, warmup, peak_rate, dead_window, aux_k=max(latents // 32, 1))

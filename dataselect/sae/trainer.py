@@ -19,6 +19,8 @@ L1_RANGE = (1e-3, 1e3)
 FOLLOW = 0.05  # how fast BatchTopK's threshold and ReLU's penalty follow the batches
 SCALARS = ("step", "threshold", "l1")
 
+Encoded = tuple[Tensor, Codes, Codes | None]  # the scaled tokens, their codes, and AuxK's codes
+
 
 def sample_levels(latents: int, rng: np.random.Generator) -> np.ndarray:
     """Matryoshka's prefixes for one step, as the first prefix that holds each latent.
@@ -47,7 +49,7 @@ class Trainer:
 
     def advance(self, tokens: Tensor) -> None:
         """Learn from one batch of the backbone's tokens."""
-        batch = self.encode(tokens.to(self.device))
+        batch = self.prepare(tokens.to(self.device))
         rate = self.schedule.learning_rate(self.step)
         if self.use_numba:
             norm = gradient_numba(batch, self.weights.decoder, self.adam.gradient, self.workers)
@@ -58,28 +60,36 @@ class Trainer:
         self.track(batch.codes)
         self.step += 1
 
-    def encode(self, tokens: Tensor, any_positive: bool = False) -> Batch:
-        kind, k = self.settings.kind, self.settings.k
-        limit = k if kind == "topk" else self.schedule.latents
-        # BatchTopK's cut barely moves between batches, so only scores near or above it are candidates.
-        floor = 0 if any_positive else 0.8 * self.threshold
-        dead, bias = self.dead_latents(), self.weights.bias.to(self.adam.fast_encoder.dtype)
+    def prepare(self, tokens: Tensor) -> Batch:
+        encode = self.encode_batch_top_k if self.settings.kind == "batchtopk" else self.encode
+        x, codes, aux = encode(tokens)
+        rng = np.random.default_rng([self.settings.seed, self.step, 3])
+        levels = torch.from_numpy(sample_levels(self.schedule.latents, rng))
+        return Batch(x, codes, aux, levels.to(self.device), self.l1)
 
-        def encode_block(block: slice) -> tuple[Tensor, Codes, Codes | None]:
+    def encode(self, tokens: Tensor, floor: float = 0) -> Encoded:
+        limit = self.settings.k if self.settings.kind == "topk" else self.schedule.latents
+        dead, encoder = self.dead_latents(), self.adam.fast_encoder
+        bias = self.weights.bias.to(encoder.dtype)
+
+        def encode_block(block: slice) -> Encoded:
             x = self.scaler.apply(tokens[block])
-            scores = torch.nn.functional.linear(x.to(bias.dtype), self.adam.fast_encoder, bias)
+            scores = torch.nn.functional.linear(x.to(encoder.dtype), encoder, bias)
             return x, select(scores, limit, floor), aux_codes(scores, dead, self.schedule.aux_k)
 
         size = BLOCK if self.use_numba else len(tokens)
-        xs, parts, aux = zip(*over_blocks(encode_block, len(tokens), self.workers, size), strict=True)
-        codes = Codes.join(parts)
-        if kind == "batchtopk":
-            if floor and len(codes.values) < k * len(codes):
-                return self.encode(tokens, any_positive=True)
-            codes = batch_top_k(codes, k)
-        levels = sample_levels(len(bias), np.random.default_rng([self.settings.seed, self.step, 3]))
-        joined = Codes.join(aux) if len(dead) else None
-        return Batch(torch.cat(xs), codes, joined, torch.from_numpy(levels).to(self.device), self.l1)
+        xs, codes, aux = zip(*over_blocks(encode_block, len(tokens), self.workers, size), strict=True)
+        return torch.cat(xs), Codes.join(codes), Codes.join(aux) if len(dead) else None
+
+    def encode_batch_top_k(self, tokens: Tensor) -> Encoded:
+        """The cut moves little between batches, so the scores far below the last ones seldom need a look."""
+        k = self.settings.k
+        guess = self.threshold or batch_top_k(self.encode(tokens[:BLOCK])[1], k).least()
+        for floor in (0.8 * guess, 0.4 * guess, 0):
+            x, codes, aux = self.encode(tokens, floor)
+            if len(codes.values) >= k * len(codes):
+                break
+        return x, batch_top_k(codes, k), aux
 
     def dead_latents(self) -> Tensor:
         idle = self.step - self.last_fired > self.schedule.dead_window
@@ -88,9 +98,9 @@ class Trainer:
     def track(self, codes: Codes) -> None:
         """Note which latents fired, follow BatchTopK's cut, and steer ReLU's penalty towards an L0 of k."""
         self.last_fired.index_fill_(0, codes.latents, self.step)
-        if self.settings.kind == "batchtopk" and len(codes.values):
+        if self.settings.kind == "batchtopk":
             gain = max(FOLLOW, 1 / (self.step + 1))
-            self.threshold += gain * (float(codes.values.min()) - self.threshold)
+            self.threshold += gain * (codes.least() - self.threshold)
         if self.settings.kind == "relu":
             excess = len(codes.values) / (len(codes) * self.settings.k) - 1
             self.l1 = float(np.clip(self.l1 * math.exp(FOLLOW * min(excess, 1)), *L1_RANGE))

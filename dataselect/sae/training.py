@@ -1,6 +1,7 @@
 """Training an SAE on a sample of patch tokens, from the split to the metrics."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,11 +19,13 @@ from dataselect.sae.metrics import measure
 from dataselect.sae.model import Sae, Scaler
 from dataselect.sae.settings import SaeSettings, plan_training
 from dataselect.sae.trainer import Trainer
+from dataselect.threads import ordered_map
 
-POINT_SHARE = 0.8
-RIDGE = 0.1
+POINT_SHARE = 0.8  # the rest is noise
+RIDGE = 0.1  # added to the covariance's diagonal, whose mean is 1
 START_TOKENS = 8192
 GAIN_TOKENS = 256
+READERS = 4  # threads that gather the next batches
 
 
 def train_sae(
@@ -89,8 +92,9 @@ def run(trainer: Trainer, batches: Batches, checkpoint: Checkpoint, progress: Pr
     if (state := checkpoint.load()) is not None:
         trainer.restore(state)
     steps = range(trainer.step, trainer.schedule.steps)
+    read = partial(read_tokens, batches.tokens)
     with progress.task("Training the SAE", len(steps) * batches.size, "tokens") as advance:
-        for step in steps:
-            trainer.advance(read_tokens(batches.tokens, batches.positions(step)))
+        for tokens in ordered_map(read, map(batches.positions, steps), min(trainer.workers, READERS)):
+            trainer.advance(tokens)
             advance(batches.size)
             checkpoint.offer(trainer.state)
