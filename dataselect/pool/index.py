@@ -26,6 +26,7 @@ from dataselect.pool.remote import reading as blaming_the_file
 METADATA_KEY = b"dataselect.index"
 MAX_JSON_BYTES = 16 << 20
 MAX_FIELDS = 256  # JSON objects keyed by ids would give each sample columns of its own
+ALWAYS_KEPT = (*TEXT_FIELDS, "width", "height")
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class _Rows:
             self._add_dimensions(fields, sample.image)
         row = len(self._keys)
         for name, value in fields.items():
-            if name in self._fields or len(self._fields) < MAX_FIELDS or name in TEXT_FIELDS:
+            if name in self._fields or len(self._fields) < MAX_FIELDS or name.lower() in ALWAYS_KEPT:
                 values = self._fields.setdefault(name, [])
                 values.extend([None] * (row - len(values)) + [value])
         self._keys.append(sample.key)
