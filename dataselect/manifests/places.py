@@ -11,6 +11,7 @@ from typing import Any
 
 from dataselect.errors import DataselectError
 from dataselect.pool import urls
+from dataselect.pool.remote import Unreadable
 from dataselect.pool.urls import redact
 from dataselect.work.files import atomic
 
@@ -32,6 +33,14 @@ def filesystem(place: str) -> tuple[Any, str]:
     return fsspec.core.url_to_fs(place)
 
 
+def is_absent(place: str) -> bool:
+    """A store that is down fails instead."""
+    from dataselect.pool.storage import describe
+
+    with explained("read", place):
+        return describe(urls.absolute(place)) is None
+
+
 @contextmanager
 def explained(action: str, place: str) -> Iterator[None]:
     """Turn a storage error into a sentence. Remote clients raise their own types, with the whole URL."""
@@ -40,7 +49,7 @@ def explained(action: str, place: str) -> Iterator[None]:
     except DataselectError:
         raise
     except Exception as error:
-        if local_path(place) and not isinstance(error, OSError):
+        if local_path(place) and not isinstance(error, OSError | Unreadable):
             raise
         raise DataselectError(
             f"Cannot {action} {redact(place)} ({_cause(error)}): {_remedy(error)}."
