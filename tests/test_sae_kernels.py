@@ -6,12 +6,13 @@ import torch
 from torch.nn.functional import normalize
 
 from dataselect.sae.codes import Codes, batch_top_k, select, select_numba, select_torch
+from dataselect.sae.crew import Crew
 from dataselect.sae.gradients import AUX_WEIGHT, Batch, Weights, gradient_numba, gradient_torch
 from dataselect.sae.optimiser import Adam, adam_factors
 from dataselect.sae.trainer import PREFIXES, aux_codes, sample_levels
 
 SELECTORS = pytest.mark.parametrize("choose", [select_numba, select_torch])
-GRADIENTS = {"numba": lambda *parts: gradient_numba(*parts, workers=2), "torch": gradient_torch}
+GRADIENTS = {"numba": lambda *parts: gradient_numba(*parts, Crew(2)), "torch": gradient_torch}
 
 
 @pytest.fixture(autouse=True)
@@ -121,8 +122,15 @@ def test_adam_equals_torch_with_clipping_and_unit_rows(path):
         for ours, theirs in zip(adam.gradient, expected, strict=True):
             theirs.grad = ours.add_(size * torch.randn_like(ours)).clone()
         factors = adam_factors(step, 0.01, float(torch.nn.utils.clip_grad_norm_(expected, 1.0)))
-        adam.step_numba(factors, 2) if path == "numba" else adam.step_torch(factors)
+        adam.step_numba(factors, Crew(2)) if path == "numba" else adam.step_torch(factors)
         reference.step()
         expected.decoder.copy_(normalize(expected.decoder))
     torch.testing.assert_close(adam.weights, expected)
     assert torch.equal(adam.fast_encoder, adam.weights.encoder.to(adam.fast_encoder.dtype))
+
+
+def test_a_crew_returns_blocks_in_order_and_passes_errors_on():
+    crew = Crew(4)
+    assert crew.over_blocks(lambda block: block, 7, 3) == [slice(0, 3), slice(3, 6), slice(6, 7)]
+    with pytest.raises(ZeroDivisionError):
+        crew.over_blocks(lambda block: 1 / (block.start - 500), 1000, 1)

@@ -7,7 +7,6 @@ With x̂_p decoded from the first p latents, the loss per token and dimension is
     + l1 · Σ values                                       ReLU only
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,10 +16,9 @@ from torch import Tensor
 
 from dataselect.sae import kernels
 from dataselect.sae.codes import Codes, offsets_of
-from dataselect.threads import Output, ordered_map
+from dataselect.sae.crew import Crew
 
 AUX_WEIGHT = 1 / 32
-BLOCK = 256  # tokens or latents per task. It is fixed, so no sum depends on the number of workers.
 
 
 class Weights(NamedTuple):
@@ -55,13 +53,6 @@ class Batch:
         return int(self.levels[-1]) + 1
 
 
-def over_blocks(
-    function: Callable[[slice], Output], count: int, workers: int, size: int = BLOCK
-) -> list[Output]:
-    blocks = [slice(first, min(first + size, count)) for first in range(0, count, size)]
-    return list(ordered_map(function, blocks, min(workers, len(blocks))))
-
-
 class Term(NamedTuple):
     """One sum of squared errors, by latent, as `kernels.add_gradients` takes it."""
 
@@ -73,14 +64,14 @@ class Term(NamedTuple):
     errors: np.ndarray  # [tokens × prefixes, width]
 
 
-def gradient_numba(batch: Batch, decoder: Tensor, gradient: Weights, workers: int) -> float:
+def gradient_numba(batch: Batch, decoder: Tensor, gradient: Weights, crew: Crew) -> float:
     """Fill `gradient`, which must be zero, and return its norm."""
     x, directions, prefixes = batch.x.numpy(), decoder.numpy(), batch.prefixes
-    terms = [nested_term(x, batch.codes, directions, batch.levels.numpy(), 1 / prefixes, workers)]
+    terms = [nested_term(x, batch.codes, directions, batch.levels.numpy(), 1 / prefixes, crew)]
     terms[0].slopes[:] += batch.l1 / x.size
     if batch.aux is not None:
         residuals, one_level = -terms[0].errors[prefixes - 1 :: prefixes], np.zeros(len(decoder), np.int64)
-        terms.append(nested_term(residuals, batch.aux, directions, one_level, AUX_WEIGHT, workers))
+        terms.append(nested_term(residuals, batch.aux, directions, one_level, AUX_WEIGHT, crew))
     arrays = gradient.arrays()
 
     def fill(block: slice) -> float:
@@ -88,18 +79,18 @@ def gradient_numba(batch: Batch, decoder: Tensor, gradient: Weights, workers: in
             kernels.add_gradients(block.start, block.stop, x, *term, *arrays)
         return kernels.project(block.start, block.stop, directions, *arrays)
 
-    return sum(over_blocks(fill, len(decoder), workers)) ** 0.5
+    return sum(crew.over_blocks(fill, len(decoder))) ** 0.5
 
 
 def nested_term(
-    targets: np.ndarray, codes: Codes, decoder: np.ndarray, levels: np.ndarray, weight: float, workers: int
+    targets: np.ndarray, codes: Codes, decoder: np.ndarray, levels: np.ndarray, weight: float, crew: Crew
 ) -> Term:
     offsets, latents, values = codes.offsets.numpy(), codes.latents.numpy(), codes.values.numpy()
     prefixes, width = levels[-1] + 1, targets.shape[1]
     errors = torch.empty(len(codes), prefixes, width).numpy()  # torch aligns to cache lines; numpy does not
     slopes, tokens, entries = np.empty_like(values), np.empty_like(latents), np.empty_like(latents)
     arrays = targets, offsets, latents, values, decoder, levels, errors, slopes
-    over_blocks(lambda block: kernels.nested_errors(block.start, block.stop, *arrays), len(codes), workers)
+    crew.over_blocks(lambda block: kernels.nested_errors(block.start, block.stop, *arrays), len(codes))
 
     starts = np.zeros(len(decoder) + 2, np.int64)
     kernels.transpose(offsets, latents, starts, tokens, entries)

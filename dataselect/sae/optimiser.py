@@ -7,7 +7,8 @@ import torch
 
 from dataselect.devices import fast_dtype
 from dataselect.sae import kernels
-from dataselect.sae.gradients import Weights, over_blocks
+from dataselect.sae.crew import Crew
+from dataselect.sae.gradients import Weights
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 MAX_NORM = 1.0
@@ -28,7 +29,7 @@ class Adam:
         self.mean, self.square = weights.zeros(), weights.zeros()
         self.fast_encoder = weights.encoder.to(fast_dtype(weights.encoder.device), copy=True)
 
-    def step_numba(self, factors: np.ndarray, workers: int) -> None:
+    def step_numba(self, factors: np.ndarray, crew: Crew) -> None:
         parts = self.weights, self.gradient, self.mean, self.square
         encoder, bias, decoder = zip(*(part.arrays() for part in parts), strict=True)
 
@@ -38,7 +39,7 @@ class Adam:
             self.fast_encoder[block] = self.weights.encoder[block]
 
         kernels.adam_rows(*(array[None] for array in bias), factors, False)
-        over_blocks(update, len(self.fast_encoder), workers)
+        crew.over_blocks(update, len(self.fast_encoder))
 
     def step_torch(self, factors: np.ndarray) -> None:
         clip, beta1, beta2, rate, epsilon = factors.tolist()

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dataselect.sae.codes import Codes, batch_top_k, select
-from dataselect.sae.gradients import BLOCK, Batch, Weights, gradient_numba, gradient_torch, over_blocks
+from dataselect.sae.crew import BLOCK, Crew
+from dataselect.sae.gradients import Batch, Weights, gradient_numba, gradient_torch
 from dataselect.sae.model import Sae, Scaler
 from dataselect.sae.optimiser import Adam, adam_factors
 from dataselect.sae.settings import SaeSettings, Schedule
@@ -35,7 +36,7 @@ class Trainer:
     def __init__(
         self, settings: SaeSettings, schedule: Schedule, scaler: Scaler, weights: Weights, workers: int
     ) -> None:
-        self.settings, self.schedule, self.scaler, self.workers = settings, schedule, scaler, workers
+        self.settings, self.schedule, self.scaler, self.crew = settings, schedule, scaler, Crew(workers)
         self.device = weights.encoder.device
         self.weights, self.adam = weights, Adam(weights)
         self.last_fired = torch.zeros(schedule.latents, dtype=torch.int64, device=self.device)
@@ -52,8 +53,8 @@ class Trainer:
         batch = self.prepare(tokens.to(self.device))
         rate = self.schedule.learning_rate(self.step)
         if self.use_numba:
-            norm = gradient_numba(batch, self.weights.decoder, self.adam.gradient, self.workers)
-            self.adam.step_numba(adam_factors(self.step, rate, norm), self.workers)
+            norm = gradient_numba(batch, self.weights.decoder, self.adam.gradient, self.crew)
+            self.adam.step_numba(adam_factors(self.step, rate, norm), self.crew)
         else:
             norm = gradient_torch(batch, self.weights.decoder, self.adam.gradient)
             self.adam.step_torch(adam_factors(self.step, rate, norm))
@@ -78,7 +79,7 @@ class Trainer:
             return x, select(scores, limit, floor), aux_codes(scores, dead, self.schedule.aux_k)
 
         size = BLOCK if self.use_numba else len(tokens)
-        xs, codes, aux = zip(*over_blocks(encode_block, len(tokens), self.workers, size), strict=True)
+        xs, codes, aux = zip(*self.crew.over_blocks(encode_block, len(tokens), size), strict=True)
         return torch.cat(xs), Codes.join(codes), Codes.join(aux) if len(dead) else None
 
     def encode_batch_top_k(self, tokens: Tensor) -> Encoded:
