@@ -1,65 +1,90 @@
 """The default method: concept coverage with local support, in turn with typical picks."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from dataselect.arrays import Allocate, Concepts, Graph
-from dataselect.errors import UsageError
+from dataselect.jit import kernel
+from dataselect.ranking.edges import Bursts, reach, subgraph
 from dataselect.ranking.greedy import Turns
-from dataselect.ranking.objectives import Coverage, Facility
+from dataselect.ranking.labels import Agreement
+from dataselect.ranking.objectives import Coverage
 from dataselect.ranking.settings import UTILITIES, RankSettings
-from dataselect.ranking.support import equal_mass_scales, mix_rows, pointing_at, support_weights
+from dataselect.ranking.support import equal_mass_scales, evidence
+from dataselect.ranking.typical import UNLABELLED_SHARE, turns_at_share, turns_by_confusion, typical_objective
 
 
-def evidence(
-    settings: RankSettings, concepts: Concepts, graph: Graph | None, workers: int, allocate: Allocate
-) -> Concepts:
-    """e_i = x_i + β Σ_{t : i∈N(t)} a_ti x_t."""
-    if not settings.beta and not settings.equal_mass:
-        return concepts
-    count, k = len(concepts), settings.support_neighbors
-    if graph is None or not settings.beta:
-        graph = Graph(np.zeros((count, 0), np.int32), np.zeros((count, 0), np.float32))
-    elif k > graph.neighbors.shape[1]:
-        raise UsageError(
-            f"--support-neighbors {k} is more than the graph's {graph.neighbors.shape[1]} neighbours; "
-            f"run build-graph --neighbors {k} first."
+def concept_weights(in_pool: np.ndarray, in_class: np.ndarray) -> np.ndarray:
+    """w_c = p_c / √q_c, for a concept's share p of the pool's activation and q of the class's.
+
+    What is common in the pool and scarce in a class is a context that a model could take for a sign of
+    other classes. What is scarce everywhere is more often noise: without classes w_c = √p_c, so the tail
+    gets more than its share, but less than the head. A concept of average share weighs 1.
+    """
+    return in_pool * np.sqrt(len(in_pool) / np.where(in_class > 0, in_class, np.inf))
+
+
+@kernel()
+def _column_sums(
+    offsets: np.ndarray,
+    latents: np.ndarray,
+    values: np.ndarray,
+    width: int,
+    rows: np.ndarray,
+    scales: np.ndarray,
+) -> np.ndarray:
+    sums = np.zeros(width)
+    for row in rows:
+        for at in range(offsets[row], offsets[row + 1]):
+            sums[latents[at]] += scales[row] * values[at]
+    return sums
+
+
+class CoverageMethod:
+    """Holds what the classes share, and makes each one's objectives."""
+
+    def __init__(
+        self,
+        settings: RankSettings,
+        concepts: Concepts,
+        graph: Graph | None,
+        agreement: Agreement | None,
+        workers: int,
+        allocate: Allocate,
+    ) -> None:
+        count = len(concepts)
+        self.settings, self.concepts, self.agreement = settings, concepts, agreement
+        self.graph = graph or Graph(np.zeros((count, 0), np.int32), np.zeros((count, 0), np.float32))
+        self.reach = reach(self.graph)
+        self.bursts = Bursts.find(self.graph, self.reach) if settings.discount_copies else Bursts.none(count)
+        scales = equal_mass_scales(concepts, settings.equal_mass)
+        trusted = scales * agreement.trust if agreement and settings.doubt_labels else scales
+        self.evidence = evidence(settings, concepts, trusted, self.graph, self.bursts, workers, allocate)
+        self.counted = scales * self.bursts.shares
+        self.in_pool = self._prevalence(np.arange(count)) if settings.weigh_concepts else None
+
+    def _prevalence(self, rows: np.ndarray) -> np.ndarray:
+        x = self.concepts
+        sums = _column_sums(x.offsets, x.latents, x.values, x.width, rows, self.counted)
+        return sums / (sums.sum() or 1)
+
+    def _coverage(self, rows: np.ndarray) -> Coverage:
+        e, utility = self.evidence, UTILITIES.index(self.settings.utility)
+        weights = (
+            np.zeros(0) if self.in_pool is None else concept_weights(self.in_pool, self._prevalence(rows))
         )
-    support = settings.beta * support_weights(graph, k, settings.normalize_similarities)
-    mixing = pointing_at(graph.neighbors[:, :k], support, np.ones(count))
-    if settings.equal_mass:
-        mixing.data *= equal_mass_scales(concepts)[mixing.indices]
-    return mix_rows(mixing, concepts, workers, allocate)
-
-
-def graph_facility(graph: Graph, rows: np.ndarray) -> Facility:
-    """Facility location among `rows` (ascending), each its own neighbour. Edges that leave them are cut."""
-    neighbors = graph.neighbors[rows]
-    places = np.searchsorted(rows, neighbors).clip(max=len(rows) - 1)
-    inside = np.where(rows[places] == neighbors, places, -1)
-    serving = pointing_at(inside, graph.similarities[rows], np.ones(len(rows), np.float32))
-    offsets, clients = serving.indptr.astype(np.int64), serving.indices.astype(np.int32)
-    return Facility(offsets, clients, serving.data, np.zeros(len(rows)))
-
-
-def typical_picks(share: float, count: int) -> np.ndarray:
-    """Which picks are typical ones: the first, then evenly at the given share."""
-    return np.diff(np.ceil(share * np.arange(count + 1))) > 0
-
-
-def coverage_turns(
-    settings: RankSettings, concepts: Concepts, graph: Graph | None, workers: int, allocate: Allocate
-) -> Callable[[np.ndarray], Turns]:
-    e = evidence(settings, concepts, graph, workers, allocate)
-    utility = UTILITIES.index(settings.utility)
-
-    def turns(rows: np.ndarray) -> Turns:
-        coverage = Coverage(
-            rows, e.offsets, e.latents, e.values, utility, np.zeros(e.width), np.ones(e.width)
+        return Coverage(
+            rows, e.offsets, e.latents, e.values, utility, weights, np.zeros(e.width), np.ones(e.width)
         )
-        if graph is None or not settings.typical:
-            return Turns(coverage)
-        return Turns(coverage, graph_facility(graph, rows), typical_picks(settings.typical, len(rows)))
 
-    return turns
+    def _typical_turns(self, count: int) -> np.ndarray:
+        if self.settings.typical is not None:
+            return turns_at_share(self.settings.typical, count)
+        if self.agreement is None:
+            return turns_at_share(UNLABELLED_SHARE, count)
+        return turns_by_confusion(self.agreement.confusion, count)
+
+    def __call__(self, rows: np.ndarray) -> Turns:
+        if self.settings.typical == 0:
+            return Turns(self._coverage(rows))
+        typical = typical_objective(subgraph(self.graph, rows), self.reach, self.bursts.shares[rows])
+        return Turns(self._coverage(rows), typical, self._typical_turns(len(rows)))

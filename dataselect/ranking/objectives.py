@@ -11,78 +11,46 @@ import numpy as np
 from numba.extending import overload
 
 from dataselect.jit import kernel
-from dataselect.ranking.settings import UTILITIES
-
-LOG, SQRT, SATURATING, LINEAR = range(len(UTILITIES))
+from dataselect.ranking.utilities import LOG, algebraic_gain, log_gain, weighted_log_gain
 
 
 class Coverage(NamedTuple):
-    """F(S) = Σ_c u(Σ_{i∈S} e_i[c]), for a concave utility u with slope 1 at 0."""
+    """F(S) = Σ_c w_c u(Σ_{i∈S} e_i[c]), for a concave utility u with slope 1 at 0."""
 
     rows: np.ndarray  # int64 [samples]: where each is in the CSR arrays of e
     offsets: np.ndarray
-    latents: np.ndarray
+    columns: np.ndarray
     values: np.ndarray
     utility: int
-    mass: np.ndarray  # float64 [concepts]: Σ_{i∈S} e_i
-    inverse: np.ndarray  # float64 [concepts]: 1 / (1 + mass)
-
-
-@kernel()
-def log_gain(latents: np.ndarray, values: np.ndarray, inverse: np.ndarray) -> float:
-    """Σ_c log1p(e[c] / (1 + mass[c])). A sum of logs is the log of a product, so one log serves a row."""
-    a = b = c = d = 1.0  # four chains hide the latency of a multiplication
-    total = 0.0
-    whole = len(values) // 4
-    for step in range(whole):
-        at = np.uint64(4 * step)
-        a *= 1 + values[at] * inverse[latents[at]]
-        b *= 1 + values[at + np.uint64(1)] * inverse[latents[at + np.uint64(1)]]
-        c *= 1 + values[at + np.uint64(2)] * inverse[latents[at + np.uint64(2)]]
-        d *= 1 + values[at + np.uint64(3)] * inverse[latents[at + np.uint64(3)]]
-        if a * b * c * d > 1e150:  # four more float32 factors cannot overflow from below this
-            total += np.log(a * b * c * d)
-            a = b = c = d = 1.0
-    for last in range(4 * whole, len(values)):
-        a *= 1 + values[last] * inverse[latents[last]]
-    return total + np.log(a * b * c * d)
-
-
-@kernel()
-def utility_step(utility: int, mass: float, value: float) -> float:
-    """u(mass + value) − u(mass), in forms that do not cancel."""
-    if utility == SQRT:  # 2(√(1 + z) − 1)
-        return 2 * value / (np.sqrt(1 + mass + value) + np.sqrt(1 + mass))
-    if utility == SATURATING:  # z / (1 + z)
-        return value / ((1 + mass + value) * (1 + mass))
-    return value
+    weights: np.ndarray  # float64 [columns]; empty where every w_c is 1
+    mass: np.ndarray  # float64 [columns]: Σ_{i∈S} e_i
+    inverse: np.ndarray  # float64 [columns]: 1 / (1 + mass)
 
 
 def coverage_gain(objective: Coverage, sample: int) -> float:
     row = objective.rows[sample]
     start, stop = objective.offsets[row], objective.offsets[row + 1]
-    latents, values = objective.latents[start:stop], objective.values[start:stop]
-    if objective.utility == LOG:
-        return log_gain(latents, values, objective.inverse)
-    total = 0.0
-    for at in range(len(values)):
-        total += utility_step(objective.utility, objective.mass[latents[at]], values[at])
-    return total
+    columns, values = objective.columns[start:stop], objective.values[start:stop]
+    if objective.utility != LOG:
+        return algebraic_gain(objective.utility, columns, values, objective.weights, objective.mass)
+    if len(objective.weights):
+        return weighted_log_gain(columns, values, objective.weights, objective.inverse)
+    return log_gain(columns, values, objective.inverse)
 
 
 def coverage_add(objective: Coverage, sample: int) -> None:
     row = objective.rows[sample]
     for at in range(objective.offsets[row], objective.offsets[row + 1]):
-        concept = objective.latents[at]
-        objective.mass[concept] += objective.values[at]
-        objective.inverse[concept] = 1 / (1 + objective.mass[concept])
+        column = objective.columns[at]
+        objective.mass[column] += objective.values[at]
+        objective.inverse[column] = 1 / (1 + objective.mass[column])
 
 
 class Facility(NamedTuple):
     """F(S) = Σ_t max_{i∈S} s_ti, over the pairs in a graph."""
 
     offsets: np.ndarray  # int64 [samples + 1]: CSR from each sample i to the samples t that it can serve
-    clients: np.ndarray  # int32 [pairs]
+    clients: np.ndarray  # uint32 [pairs]
     similarities: np.ndarray  # float32 [pairs]
     served: np.ndarray  # float64 [samples]: max_{i∈S} s_ti
 

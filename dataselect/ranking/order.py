@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -11,8 +10,9 @@ from dataselect.arrays import Allocate, Checkpoint, Concepts, Graph, NoCheckpoin
 from dataselect.graph.classes import split_by_class
 from dataselect.progress import Advance, Progress, Silent
 from dataselect.ranking import baselines
-from dataselect.ranking.coverage import coverage_turns
+from dataselect.ranking.coverage import CoverageMethod
 from dataselect.ranking.greedy import Turns, lazy_greedy
+from dataselect.ranking.labels import Agreement
 from dataselect.ranking.settings import RankSettings
 from dataselect.threads import ordered_map
 
@@ -32,6 +32,7 @@ def rank_samples(
     embeddings: np.ndarray | None = None,
     groups: np.ndarray | None = None,
     keep: np.ndarray | None = None,
+    device: str = "cpu",
     workers: int = 1,
     allocate: Allocate = np.zeros,
     checkpoint: Checkpoint | None = None,
@@ -50,9 +51,19 @@ def rank_samples(
     if settings.method == "rarity":
         assert concepts is not None
         return rank_by_score(baselines.rarity(concepts), groups, keep)
-    picks = _Picks(count, groups, keep)
-    with (progress or Silent()).task("Ranking", count, "samples") as advance:
-        turns = _turns(settings, concepts, graph, embeddings, picks.sizes.max(), workers, allocate)
+    picks, progress = _Picks(count, groups, keep), progress or Silent()
+    turns: Callable[[np.ndarray], Turns]
+    if settings.method == "coverage":
+        assert concepts is not None
+        agreement = None
+        if "embeddings" in settings.needs and len(picks.classes) > 1:
+            assert embeddings is not None and groups is not None
+            agreement = Agreement.measure(embeddings, groups, settings.seed, device, workers, progress)
+        turns = CoverageMethod(settings, concepts, graph, agreement, workers, allocate)
+    else:
+        assert embeddings is not None
+        turns = baselines.baseline_turns(settings, embeddings, graph, int(picks.sizes.max()))
+    with progress.task("Ranking", count, "samples") as advance:
         picks.fill(turns, workers, checkpoint or NoCheckpoint(), advance)
     return interleave(picks.rows(), picks.gains, picks.sizes, keep)
 
@@ -82,27 +93,6 @@ def interleave(rows: np.ndarray, gains: np.ndarray, sizes: np.ndarray, keep: np.
 
 def _without_repeats(rows: np.ndarray) -> np.ndarray:
     return rows[np.sort(np.unique(rows, return_index=True)[1])]
-
-
-def _turns(
-    settings: RankSettings,
-    concepts: Concepts | None,
-    graph: Graph | None,
-    embeddings: np.ndarray | None,
-    largest_class: int,
-    workers: int,
-    allocate: Allocate,
-) -> Callable[[np.ndarray], Turns]:
-    """The function that makes a class's objectives from its rows."""
-    if settings.method == "coverage":
-        assert concepts is not None
-        return coverage_turns(settings, concepts, graph, workers, allocate)
-    assert embeddings is not None
-    if settings.method == "facility":
-        assert graph is not None
-        return partial(baselines.facility_turns, embeddings, graph)
-    baselines.check_k_center(largest_class)
-    return partial(baselines.k_center_turns, embeddings, settings.seed)
 
 
 class _Picks:

@@ -12,7 +12,13 @@ __all__ = ["METHODS", "PAPER_GRAPH", "PAPER_RANK", "UTILITIES", "RankSettings"]
 METHODS = ("coverage", "random", "k-center", "facility", "rarity")
 UTILITIES = ("log", "sqrt", "saturating", "linear")
 
-PAPER_RANK: dict[str, Any] = {"typical": 0.0, "equal_mass": False}
+PAPER_RANK: dict[str, Any] = {
+    "typical": 0.0,
+    "equal_mass": 0.0,
+    "weigh_concepts": False,
+    "discount_copies": False,
+    "doubt_labels": False,
+}
 """The fields that `--preset paper` changes."""
 
 _BASELINE_NEEDS = {
@@ -26,11 +32,14 @@ _BASELINE_NEEDS = {
 @dataclass(frozen=True)
 class RankSettings:
     method: str = "coverage"
-    typical: float = 0.5  # the share of picks that go to facility location
+    typical: float | None = None  # the share of typical picks; None lets the labels and the budget set it
     beta: float = 0.05  # the strength of local support
     support_neighbors: int = 3
     utility: str = "log"
-    equal_mass: bool = True  # scale every sample's concepts to the pool's mean sum
+    equal_mass: float = 0.5  # x is scaled by (the pool's mean sum / its own sum) to this power
+    weigh_concepts: bool = True  # favour concepts that the pool has and the class lacks
+    discount_copies: bool = True  # a burst of near-copies counts as one sample
+    doubt_labels: bool = True  # coverage passes over samples that lie wholly among other classes
     normalize_similarities: bool = True  # a_ti = s_ti / Σ_j s_tj, or else s_ti
     per_class: bool = True
     seed: int = 0
@@ -40,12 +49,14 @@ class RankSettings:
             raise UsageError(f"--method {self.method} is unknown; use one of {', '.join(METHODS)}.")
         if self.utility not in UTILITIES:
             raise UsageError(f"--utility {self.utility} is unknown; use one of {', '.join(UTILITIES)}.")
-        if not 0 <= self.typical <= 1:
+        if self.typical is not None and not 0 <= self.typical <= 1:
             raise UsageError(f"--typical is a share between 0 and 1, not {self.typical}.")
         if not (math.isfinite(self.beta) and 0 <= self.beta <= 1000):
             raise UsageError(f"--beta must be between 0 and 1000, not {self.beta}.")
         if self.support_neighbors < 1:
             raise UsageError(f"--support-neighbors must be 1 or more, not {self.support_neighbors}.")
+        if not 0 <= self.equal_mass <= 1:
+            raise UsageError(f"--equal-mass is a power between 0 and 1, not {self.equal_mass}.")
         if self.seed < 0:
             raise UsageError(f"--seed must be 0 or more, not {self.seed}.")
 
@@ -54,4 +65,7 @@ class RankSettings:
         """Which of `concepts`, `graph` and `embeddings` the ranking reads."""
         if self.method != "coverage":
             return set(_BASELINE_NEEDS[self.method])
-        return {"concepts", "graph"} if self.beta or self.typical else {"concepts"}
+        uses_graph = self.beta or self.typical != 0 or self.discount_copies
+        checks_labels = self.per_class and (self.doubt_labels or self.typical is None)
+        uses = {"concepts": True, "graph": uses_graph, "embeddings": checks_labels}
+        return {name for name, used in uses.items() if used}

@@ -4,23 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from dataselect.arrays import Allocate, Concepts, Graph
+from dataselect.errors import DataselectError, UsageError
 from dataselect.jit import kernel
+from dataselect.ranking.edges import Bursts, Edges, pointing_at
+from dataselect.ranking.settings import RankSettings
 from dataselect.threads import ordered_map
 
 ROWS_PER_CALL = 4096
-
-
-def pointing_at(neighbors: np.ndarray, weights: np.ndarray, own: np.ndarray) -> csr_array:
-    """Row i holds weights[t, j] at each t whose neighbour j is i, and own[i] at i. Zeros are left out."""
-    sources, columns = np.nonzero((neighbors >= 0) & (weights > 0))
-    shape = (len(own), len(own))
-    everyone = np.arange(len(own))
-    rows = np.concatenate([neighbors[sources, columns], everyone])
-    entries = np.concatenate([weights[sources, columns], own])
-    return csr_array((entries, (rows, np.concatenate([sources, everyone]))), shape)
 
 
 def support_weights(graph: Graph, k: int, normalize: bool) -> np.ndarray:
@@ -30,8 +22,41 @@ def support_weights(graph: Graph, k: int, normalize: bool) -> np.ndarray:
     return similarities / np.where(totals > 0, totals, 1) if normalize else similarities
 
 
+def equal_mass_scales(concepts: Concepts, power: float) -> np.ndarray:
+    """The factor for each x. At power 1 it brings every sum to the pool's mean."""
+    sums = _row_sums(concepts.offsets, concepts.values)
+    if not np.isfinite(sums).all():
+        raise DataselectError("Some concept activations are not finite; train the SAE again with train-sae.")
+    return (sums.mean() / np.where(sums > 0, sums, 1)) ** power
+
+
+def evidence(
+    settings: RankSettings,
+    concepts: Concepts,
+    scales: np.ndarray,
+    graph: Graph,
+    bursts: Bursts,
+    workers: int,
+    allocate: Allocate,
+) -> Concepts:
+    """e_i = x_i + β Σ_{t : i∈N(t)} a_ti x_t. Copies lend each other nothing, and others one share in all."""
+    if not settings.beta and (scales == 1).all():
+        return concepts
+    k = settings.support_neighbors
+    if settings.beta and k > graph.neighbors.shape[1]:
+        raise UsageError(
+            f"--support-neighbors {k} is more than the graph's {graph.neighbors.shape[1]} neighbours; "
+            f"run build-graph --neighbors {k} first."
+        )
+    neighbors = graph.neighbors[:, :k]
+    support = support_weights(graph, k, settings.normalize_similarities)
+    support *= settings.beta * (scales * bursts.shares)[:, None]
+    support[bursts.ids[neighbors] == bursts.ids[:, None]] = 0
+    return mix_rows(pointing_at(neighbors, support, scales), concepts, workers, allocate)
+
+
 @kernel()
-def row_sums(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _row_sums(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
     sums = np.zeros(len(offsets) - 1)
     for row in range(len(sums)):
         for at in range(offsets[row], offsets[row + 1]):
@@ -39,21 +64,14 @@ def row_sums(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
     return sums
 
 
-def equal_mass_scales(concepts: Concepts) -> np.ndarray:
-    """The factor that brings each x to the pool's mean sum."""
-    sums = row_sums(concepts.offsets, concepts.values)
-    return sums.mean() / np.where(sums > 0, sums, np.inf)
-
-
-def mix_rows(mixing: csr_array, concepts: Concepts, workers: int, allocate: Allocate) -> Concepts:
+def mix_rows(mixing: Edges, concepts: Concepts, workers: int, allocate: Allocate) -> Concepts:
     """The sparse product `mixing @ concepts`, written to allocated arrays a block of rows at a time."""
-    weights = (mixing.indptr.astype(np.int64), mixing.indices.astype(np.int64), mixing.data)
     x = (concepts.offsets, concepts.latents, concepts.values)
     count = len(concepts)
 
     def over_blocks(function: Callable[..., None], *outputs: Any) -> None:
         def run(start: int) -> None:
-            function(*weights, *x, concepts.width, start, min(start + ROWS_PER_CALL, count), *outputs)
+            function(*mixing, *x, concepts.width, start, min(start + ROWS_PER_CALL, count), *outputs)
 
         for _ in ordered_map(run, range(0, count, ROWS_PER_CALL), workers):
             pass

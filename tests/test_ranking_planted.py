@@ -1,0 +1,75 @@
+"""What the default picks from pools with something planted in them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from test_ranking import graph_of, rank
+
+from dataselect.ranking.settings import RankSettings
+
+KINDS, PER_KIND = 12, 20
+
+
+def draw(kinds, random):
+    """Each kind has a direction and a block of concepts; all share some more."""
+    directions = np.random.default_rng(0).normal(size=(KINDS, 64))
+    embeddings = directions[kinds] + 0.7 * random.normal(size=(len(kinds), 64))
+    own = np.arange(KINDS * PER_KIND) // PER_KIND == kinds[:, None]
+    x = (random.random(own.shape) < np.where(own, 0.7, 0.05)) * random.uniform(1, 3, own.shape)
+    return x.astype(np.float32), embeddings.astype(np.float16)
+
+
+def place(order, rows):
+    """Where the first of `rows` stands."""
+    return np.flatnonzero(np.isin(order, rows))[0]
+
+
+def test_rare_kinds_get_more_than_their_share():
+    kinds = np.repeat(np.arange(KINDS), [300, 200, 100, 50] + [6] * 8)
+    kept = kinds[rank(RankSettings(), *draw(kinds, np.random.default_rng(1))).order[:70]]
+    assert set(kept) == set(range(KINDS))  # a random tenth has each rare kind about half the time
+    assert (kept >= 4).mean() > 1.5 * (kinds >= 4).mean()
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+@pytest.mark.parametrize("copies", [5, 40])
+@pytest.mark.parametrize("options", [{"typical": 1}, {"typical": 0, "beta": 2}, {}])
+def test_a_burst_of_copies_gains_nothing_from_being_its_own_neighbours(options, copies, noise):
+    random = np.random.default_rng(2)
+    x, embeddings = draw(np.repeat(np.arange(4), 60), random)
+    x[-1], embeddings[-1] = x[-1] / 2, random.normal(size=64)  # a faint image that is like no other
+    jitter = (noise * random.normal(size=(copies, 64))).astype(np.float16)
+    with_burst = np.vstack([x, np.tile(x[-1], (copies, 1))]), np.vstack([embeddings, embeddings[-1] + jitter])
+    burst = np.arange(len(x) - 1, len(x) + copies)
+    settings = RankSettings(**options)
+    alone = place(rank(settings, x, embeddings).order, burst)
+    discounted = place(rank(settings, *with_burst).order, burst)
+    rewarded = place(rank(replace(settings, discount_copies=False), *with_burst).order, burst)
+    assert discounted >= 0.9 * alone
+    assert rewarded < discounted
+
+
+def test_samples_that_break_a_shortcut_are_picked_early():
+    random = np.random.default_rng(3)
+    labels = np.repeat(np.int32([0, 1]), 300)
+    contexts = np.where(random.random(600) < 0.05, 1 - labels, labels)
+    (x, embeddings), (background, direction) = draw(labels, random), draw(2 + contexts, random)
+    order = rank(RankSettings(), x + background, embeddings + direction / 2, labels).order
+    assert (contexts != labels)[order[:60]].mean() > 0.25
+
+
+def test_wrong_labels_are_not_taken_for_the_tail():
+    random = np.random.default_rng(4)
+    kinds = np.repeat(np.arange(KINDS, dtype=np.int32), 100)
+    labels = np.where(
+        random.random(len(kinds)) < 0.03, (kinds + random.integers(1, KINDS, len(kinds))) % KINDS, kinds
+    )
+    x, embeddings = draw(kinds, random)
+    graph = graph_of(embeddings, labels)
+
+    def wrong_kept(settings):
+        return (labels != kinds)[rank(settings, x, embeddings, labels, graph).order[:360]].sum()
+
+    assert wrong_kept(RankSettings()) < 0.3 * (labels != kinds).sum()
+    assert wrong_kept(RankSettings(doubt_labels=False)) > 0.8 * (labels != kinds).sum()
