@@ -74,9 +74,7 @@ def _blame(shard: Shard, error: Unreadable) -> BadShard | PendingShard:
         return pending
     except Unreadable:
         pass
-    return BadShard(
-        f"Shard {shard.name} cannot be read ({error}): replace it, or go on without it with --max-bad-shards."
-    )
+    return BadShard(f"Shard {shard.name} cannot be read ({error}): replace it.")
 
 
 def sidecar_url(shard: Shard) -> str:
