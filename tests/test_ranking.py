@@ -267,6 +267,20 @@ def test_odd_pools_are_ranked_whole(method, kind):
     assert kind == "all kept" or np.isfinite(ranking.gains).all()
 
 
+def test_discounted_bounds_keep_the_gain_over_random(monkeypatch):
+    x, embeddings = problem(8, count=3000, width=400)
+    settings, graph = replace(PAPER, beta=0), graph_of(embeddings)
+    exact = rank(settings, x, embeddings, graph=graph).order
+    monkeypatch.setattr(greedy, "EXACT_ROWS", 100)
+    fast = rank(settings, x, embeddings, graph=graph).order
+    assert sorted(fast) == list(range(len(x))) and fast.tolist() != exact.tolist()
+    for count in (300, 900):
+        best, reached, random = (
+            np.log1p(x[rows[:count]].sum(0, float)).sum() for rows in (exact, fast, np.arange(3000))
+        )
+        assert reached - random >= 0.999 * (best - random)
+
+
 class Killed(Exception):
     pass
 
@@ -290,6 +304,7 @@ class DyingCheckpoint:
 @pytest.mark.parametrize("method", ["coverage", "facility", "k-center"])
 @pytest.mark.parametrize("classes", [1, 3])
 def test_resuming_with_other_workers_gives_the_same_ranking(method, classes, monkeypatch):
+    monkeypatch.setattr(greedy, "EXACT_ROWS", 100)  # the single class has its bounds discounted
     x, embeddings = problem(7, count=200)
     inputs = (RankSettings(method=method), x, embeddings, np.arange(len(x), dtype=np.int32) % classes)
     whole = rank(*inputs, keep=np.array([5]))

@@ -85,6 +85,6 @@ class CoverageMethod:
 
     def __call__(self, rows: np.ndarray) -> Turns:
         if self.settings.typical == 0:
-            return Turns(self._coverage(rows))
+            return Turns(self._coverage(rows), falls_evenly=True)
         typical = typical_objective(subgraph(self.graph, rows), self.reach, self.bursts.shares[rows])
-        return Turns(self._coverage(rows), typical, self._typical_turns(len(rows)))
+        return Turns(self._coverage(rows), typical, self._typical_turns(len(rows)), falls_evenly=True)

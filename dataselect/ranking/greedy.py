@@ -4,90 +4,26 @@ Gains only fall, so an old gain is an upper bound. Samples wait in a heap by the
 gain is still on top is the best, with ties to the earlier sample.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import inspect
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataselect.jit import kernel
+from dataselect.ranking import objectives, utilities
 from dataselect.ranking.objectives import Objective, add, gain
 
 EVALUATIONS_PER_CALL = 50_000
 """Kernels return to Python this often, for progress, checkpoints and Ctrl-C."""
 
+EXACT_ROWS = 20_000
+"""In larger classes, coverage's old bounds are discounted: see `_discount`."""
 
-class Heap(NamedTuple):
-    bounds: np.ndarray  # float64, in heap order; −inf once the sample is taken
-    samples: np.ndarray  # int64, in heap order
-
-
-@kernel()
-def _sink_top(heap: Heap, bound: float) -> int:
-    """Give the top sample a new bound, and return the place where it comes to rest."""
-    bounds, samples = heap
-    sample, place = samples[0], 0
-    while 2 * place + 1 < len(bounds):
-        child = 2 * place + 1
-        if child + 1 < len(bounds) and _before(
-            bounds[child + 1], samples[child + 1], bounds[child], samples[child]
-        ):
-            child += 1
-        if _before(bound, sample, bounds[child], samples[child]):
-            break
-        bounds[place], samples[place] = bounds[child], samples[child]
-        place = child
-    bounds[place], samples[place] = bound, sample
-    return place
-
-
-@kernel()
-def _before(bound: float, sample: int, other_bound: float, other: int) -> bool:
-    return bound > other_bound or (bound == other_bound and sample < other)
-
-
-@kernel()
-def _top_is_best(objective: Objective, heap: Heap, taken: np.ndarray) -> bool:
-    """Score the top sample afresh."""
-    sample = heap.samples[0]
-    fresh = -np.inf if taken[sample] else gain(objective, sample)
-    return _sink_top(heap, fresh) == 0
-
-
-@kernel()
-def _add_all(objective: Objective, samples: np.ndarray) -> None:
-    for sample in samples:
-        add(objective, sample)
-
-
-@kernel()
-def _pick(
-    first: Objective,
-    second: Objective | None,
-    heaps: tuple[Heap, Heap],
-    second_picks: np.ndarray,
-    taken: np.ndarray,
-    order: np.ndarray,
-    gains: np.ndarray,
-    done: int,
-    evaluations: int,
-) -> int:
-    for _ in range(evaluations):
-        if done == len(order):
-            break
-        heap = heaps[0]
-        if second is not None and second_picks[done]:
-            heap = heaps[1]
-            found = _top_is_best(second, heap, taken)
-        else:
-            found = _top_is_best(first, heap, taken)
-        if found:
-            sample = heap.samples[0]
-            order[done], gains[done], taken[sample] = sample, heap.bounds[0], True
-            done += 1
-            add(first, sample)
-            if second is not None:
-                add(second, sample)
-    return done
+DISCOUNT_POWER = 0.85
+DISCOUNT_GROWTH = 0.02  # the bounds are discounted each time the set has grown by this share
+WATCHED_SAMPLES = 64
 
 
 class Turns(NamedTuple):
@@ -96,20 +32,144 @@ class Turns(NamedTuple):
     first: Objective
     second: Objective | None = None
     second_picks: np.ndarray = np.zeros(0, bool)  # [samples]: whether the second makes each pick
+    falls_evenly: bool = False  # all of the first objective's gains fall at much the same rate
 
 
-def lazy_greedy(turns: Turns, order: np.ndarray, gains: np.ndarray, done: int) -> Iterator[int]:
-    """Fill `order` and `gains` after the first `done` samples, yielding now and then how far they are.
+class State(NamedTuple):
+    """All that a run needs to carry on, but for the objectives, which the picks so far restore."""
 
-    The picks depend on nothing but the picks before them, so those alone are enough to resume from.
-    """
+    order: np.ndarray  # int64 [samples], filled up to `done`
+    gains: np.ndarray  # float64 [samples]
+    bounds: np.ndarray  # float64 [2 × samples]: each objective's heap; −inf for a sample that is taken
+    queue: np.ndarray  # int64 [2 × samples]: whose bounds those are
+    done: np.ndarray  # int64 [1]
+    level: np.ndarray  # float64 [1]: the watched samples' gain at the last discount
+
+    @classmethod
+    def zeros(cls, count: int, classes: int) -> "State":
+        """Room for several runs, end to end."""
+        heaps = np.zeros(2 * count), np.zeros(2 * count, np.int64)
+        return cls(
+            np.zeros(count, np.int64), np.zeros(count), *heaps, np.zeros(classes, np.int64), np.zeros(classes)
+        )
+
+    def part(self, index: int, start: int, stop: int) -> "State":
+        """Views for one of those runs."""
+        spans = [slice(start, stop)] * 2 + [slice(2 * start, 2 * stop)] * 2 + [slice(index, index + 1)] * 2
+        return State(*(array[span] for array, span in zip(self, spans, strict=True)))
+
+    def begin(self, chosen: np.ndarray) -> None:
+        """Set zeroed arrays to start after the `chosen` samples."""
+        self.order[: len(chosen)], self.done[0] = chosen, len(chosen)
+        self.bounds[:], self.queue[:] = np.inf, np.tile(np.arange(len(self.order)), 2)
+
+
+def lazy_greedy(turns: Turns, state: State) -> Iterator[None]:
+    """Fill `state.order` and `state.gains`, pausing now and then at a point that it can resume from."""
+    count, chosen = len(state.order), state.order[: state.done[0]]
     for objective in (turns.first, turns.second):
-        if objective is not None and done:
-            _add_all(objective, order[:done])
-    taken = np.zeros(len(order), bool)
-    taken[order[:done]] = True
-    heaps = tuple(Heap(np.full(len(order), np.inf), np.arange(len(order))) for _ in range(2))
-    while done < len(order):
-        state = (heaps, turns.second_picks, taken, order, gains, done)
-        done = _pick(turns.first, turns.second, *state, EVALUATIONS_PER_CALL)
-        yield done
+        if objective is not None and len(chosen):
+            _add_all(objective, chosen)
+    taken = np.zeros(count, bool)
+    taken[chosen] = True
+    for stop in _milestones(count) if turns.falls_evenly and count > EXACT_ROWS else [count]:
+        while state.done[0] < stop:
+            _pick(turns.first, turns.second, turns.second_picks, state, taken, stop, EVALUATIONS_PER_CALL)
+            if state.done[0] == stop < count:
+                _discount(turns.first, state)
+            yield
+
+
+def _milestones(count: int) -> Iterator[int]:
+    picks = WATCHED_SAMPLES
+    while picks < count:
+        yield picks
+        picks += max(1, int(DISCOUNT_GROWTH * picks))
+    yield count
+
+
+def _discount(objective: Objective, state: State) -> None:
+    """Lower every old bound by most of the fall in a few watched samples' gains.
+
+    Exact lazy greedy scores each sample again whenever the best gain has fallen to its bound, mostly to
+    learn that its own gain has fallen as much. This foresees that, at the price of seeing late the odd
+    sample whose gain has held up.
+    """
+    count = len(state.order)
+    level = _total_gain(objective, np.linspace(0, count - 1, WATCHED_SAMPLES).astype(np.int64))
+    if 0 < level < state.level[0]:
+        state.bounds[:count] *= (level / state.level[0]) ** DISCOUNT_POWER
+    state.level[0] = level
+
+
+def _objective_kernel(function: Callable[..., Any]) -> Any:
+    """numba's cache sees changes to this file only, so the objectives' source goes into the cached name."""
+    source = inspect.getsource(objectives) + inspect.getsource(utilities)
+    function.__qualname__ += f"_{zlib.crc32(source.encode()):08x}"
+    return kernel()(function)
+
+
+@_objective_kernel
+def _total_gain(objective: Objective, samples: np.ndarray) -> float:
+    total = 0.0
+    for sample in samples:
+        total += gain(objective, sample)
+    return total
+
+
+@_objective_kernel
+def _add_all(objective: Objective, samples: np.ndarray) -> None:
+    for sample in samples:
+        add(objective, sample)
+
+
+@_objective_kernel
+def _pick(
+    first: Objective,
+    second: Objective | None,
+    second_picks: np.ndarray,
+    state: State,
+    taken: np.ndarray,
+    stop: int,
+    evaluations: int,
+) -> None:
+    order, gains, bounds, queue, done, _ = state
+    for _ in range(evaluations):
+        if done[0] == stop:
+            break
+        seconds = second is not None and second_picks[done[0]]
+        top = len(order) if seconds else 0
+        sample = queue[top]
+        if taken[sample]:
+            fresh = -np.inf
+        elif second is not None and seconds:
+            fresh = gain(second, sample)
+        else:
+            fresh = gain(first, sample)
+        if _sink_top(bounds[top : top + len(order)], queue[top : top + len(order)], fresh) == 0:
+            order[done[0]], gains[done[0]], taken[sample] = sample, fresh, True
+            done[0] += 1
+            add(first, sample)
+            if second is not None:
+                add(second, sample)
+
+
+@kernel()
+def _sink_top(bounds: np.ndarray, queue: np.ndarray, bound: float) -> int:
+    """Give the top sample a new bound, and return the place where it comes to rest."""
+    sample, place = queue[0], 0
+    while 2 * place + 1 < len(bounds):
+        child = 2 * place + 1
+        if child + 1 < len(bounds):
+            child += _before(bounds[child + 1], queue[child + 1], bounds[child], queue[child])
+        if _before(bound, sample, bounds[child], queue[child]):
+            break
+        bounds[place], queue[place] = bounds[child], queue[child]
+        place = child
+    bounds[place], queue[place] = bound, sample
+    return place
+
+
+@kernel()
+def _before(bound: float, sample: int, other_bound: float, other: int) -> bool:
+    return (bound > other_bound) | ((bound == other_bound) & (sample < other))

@@ -11,7 +11,7 @@ from dataselect.graph.classes import split_by_class
 from dataselect.progress import Advance, Progress, Silent
 from dataselect.ranking import baselines
 from dataselect.ranking.coverage import CoverageMethod
-from dataselect.ranking.greedy import Turns, lazy_greedy
+from dataselect.ranking.greedy import State, Turns, lazy_greedy
 from dataselect.ranking.labels import Agreement
 from dataselect.ranking.settings import RankSettings
 from dataselect.threads import ordered_map
@@ -65,7 +65,7 @@ def rank_samples(
         turns = baselines.baseline_turns(settings, embeddings, graph, int(picks.sizes.max()))
     with progress.task("Ranking", count, "samples") as advance:
         picks.fill(turns, workers, checkpoint or NoCheckpoint(), advance)
-    return interleave(picks.rows(), picks.gains, picks.sizes, keep)
+    return interleave(picks.rows(), picks.state.gains, picks.sizes, keep)
 
 
 def rank_by_score(scores: np.ndarray, groups: np.ndarray | None, keep: np.ndarray | None = None) -> Ranking:
@@ -96,49 +96,43 @@ def _without_repeats(rows: np.ndarray) -> np.ndarray:
 
 
 class _Picks:
-    """Every class's picks so far, end to end, as places within the class."""
+    """Every class's greedy state, end to end. Samples are numbered within their class."""
 
     def __init__(self, count: int, groups: np.ndarray | None, keep: np.ndarray) -> None:
         self.classes = split_by_class(np.arange(count), groups)
         self.sizes = np.array([len(rows) for rows in self.classes])
         self.starts = np.cumsum(self.sizes) - self.sizes
-        self.places, self.gains = np.zeros(count, np.int64), np.zeros(count)
-        self.done = np.zeros(len(self.classes), np.int64)
+        self.state = State.zeros(count, len(self.classes))
         kept = np.zeros(count, bool)
         kept[keep] = True
         for index, rows in enumerate(self.classes):
-            places = np.flatnonzero(kept[rows])
-            self.places[self._span(index)][: len(places)] = places
-            self.done[index] = len(places)
+            self._state(index).begin(np.flatnonzero(kept[rows]))
 
-    def _span(self, index: int) -> slice:
-        return slice(self.starts[index], self.starts[index] + self.sizes[index])
+    def _state(self, index: int) -> State:
+        return self.state.part(index, self.starts[index], self.starts[index] + self.sizes[index])
 
     def rows(self) -> np.ndarray:
-        return np.concatenate(self.classes)[self.places + np.repeat(self.starts, self.sizes)]
+        return np.concatenate(self.classes)[self.state.order + np.repeat(self.starts, self.sizes)]
 
-    def _steps(self, index: int, turns: Callable[[np.ndarray], Turns]) -> Iterator[int]:
-        span = self._span(index)
-        yield from lazy_greedy(
-            turns(self.classes[index]), self.places[span], self.gains[span], int(self.done[index])
-        )
+    def _steps(self, index: int, turns: Callable[[np.ndarray], Turns]) -> Iterator[None]:
+        yield from lazy_greedy(turns(self.classes[index]), self._state(index))
 
     def fill(
         self, turns: Callable[[np.ndarray], Turns], workers: int, checkpoint: Checkpoint, advance: Advance
     ) -> None:
         """Run the classes in rounds of one short step each; between rounds nothing moves, so it can save."""
-        if saved := checkpoint.load():
-            self.places, self.gains, self.done = (np.array(saved[key]) for key in ("places", "gains", "done"))
-        advance(int(self.done.sum()))
+        for name, array in (checkpoint.load() or {}).items():
+            getattr(self.state, name)[:] = array
+        done = self.state.done
+        advance(int(done.sum()))
         waiting = deque(
-            (index, self._steps(index, turns)) for index in np.flatnonzero(self.done < self.sizes).tolist()
+            (index, self._steps(index, turns)) for index in np.flatnonzero(done < self.sizes).tolist()
         )
         while waiting:
-            running = [waiting.popleft() for _ in range(min(len(waiting), workers))]
-            steps = list(ordered_map(lambda job: next(job[1]), running, len(running)))
-            for (index, job), done in zip(running, steps, strict=True):
-                advance(done - int(self.done[index]))
-                self.done[index] = done
-                if done < self.sizes[index]:
-                    waiting.appendleft((index, job))
-            checkpoint.offer(lambda: {"places": self.places, "gains": self.gains, "done": self.done})
+            running = dict(waiting.popleft() for _ in range(min(len(waiting), workers)))
+            before = done[list(running)].sum()
+            for _ in ordered_map(next, running.values(), len(running)):
+                pass
+            advance(int(done[list(running)].sum() - before))
+            waiting.extendleft(job for job in running.items() if done[job[0]] < self.sizes[job[0]])
+            checkpoint.offer(self.state._asdict)
