@@ -129,3 +129,15 @@ def test_misuse_of_the_hook_is_named():
         GradMimic(model, moved(model), "head")(lambda: model(tokens).mean())
     with pytest.raises(UsageError, match="does not depend"):
         GradMimic(model, moved(model), "head")(lambda: model.blocks(tokens).sum((1, 2)))
+
+
+@pytest.mark.parametrize("layer", ["blocks.0.linear2", "blocks.0.self_attn"])
+def test_scores_under_autocast_are_close_to_exact_ones(layer):
+    model, tokens = Transformer(), torch.randn(32, 4, 8)
+    mimic = GradMimic(model, moved(model), layer)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = mimic(lambda: model(tokens.bfloat16()).square().sum(1))
+    rounded.loss.backward()
+    assert (
+        torch.cosine_similarity(rounded.scores, mimic(lambda: model(tokens).square().sum(1)).scores, 0) > 0.99
+    )

@@ -4,7 +4,6 @@ import torch
 from torch import nn
 
 from dataselect.errors import DataselectError
-from dataselect.mimic import batches as batching
 from dataselect.mimic.batches import Batches, even_runs, load_stored
 from dataselect.mimic.features import Standardiser
 from dataselect.mimic.learners import Classifier, linear_head
@@ -49,15 +48,14 @@ def test_reweighting_beats_uniform_weights_under_noise(reference):
 
 
 @pytest.mark.parametrize(("count", "size"), [(3, 32), (100, 32), (1000, 7)])
-def test_every_epoch_meets_every_row_once_from_any_starting_step(count, size, monkeypatch):
-    monkeypatch.setattr(batching, "WINDOW_ROWS", 90)
+def test_every_epoch_meets_every_row_once_from_any_starting_step(count, size):
     windows = []
 
     def load(window):
         windows.append(sum(map(len, window)))
         return ((rows, rows) for rows in window)
 
-    batches = Batches(even_runs(count, 16), load, size, 2, 0)
+    batches = Batches(even_runs(count, 16), load, size, 2, 0, window=90)
     whole = [(batch.epoch, batch.rows.tolist()) for batch in batches.after(0)]
     for epoch in range(2):
         assert sorted(row for at, rows in whole if at == epoch for row in rows) == list(range(count))

@@ -40,6 +40,7 @@ class Batches:
     size: int
     epochs: int
     seed: int
+    window: int = WINDOW_ROWS
 
     @property
     def count(self) -> int:
@@ -59,7 +60,7 @@ class Batches:
         dealt = random.permutation(len(self.runs) - 1)
         order = np.concatenate([np.arange(self.runs[run], self.runs[run + 1]) for run in dealt])
         edges = np.arange(self.steps_per_epoch + 1) * self.count // self.steps_per_epoch
-        windows = min(-(-self.count // WINDOW_ROWS), self.steps_per_epoch)
+        windows = min(-(-self.count // self.window), self.steps_per_epoch)
         for steps in np.array_split(np.arange(self.steps_per_epoch), windows):
             start, stop = edges[steps[0]], edges[steps[-1] + 1]
             yield np.split(random.permutation(order[start:stop]), edges[steps[1:]] - start)

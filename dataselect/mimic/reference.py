@@ -155,12 +155,13 @@ def matcher_reference(
     images: np.ndarray,
     texts: np.ndarray,
     standardiser: Standardiser,
-    opinion: nn.Linear,
+    opinion: nn.Linear | None,
     refit: bool,
     seed: int,
     progress: Progress,
 ) -> Reference:
     """With `refit`, a head fitted to the pairs that `opinion` believes; otherwise `opinion` itself."""
+    opinion = opinion or zero_shot_matcher(standardiser)
 
     def pairs(rows: np.ndarray | slice) -> tuple[Tensor, Tensor]:
         sides = opinion(standardiser.read(images, rows)), take(texts, rows, standardiser.mean.device)

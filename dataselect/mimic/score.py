@@ -46,20 +46,26 @@ def _centred_square(rows: Tensor) -> float:
     return flat.dot(flat).item() - shared.dot(shared).item() / len(rows)
 
 
-class _UnfusedAttention(TorchFunctionMode):
-    """Fused attention has no forward mode, so attention that a tangent reaches takes the plain kernel."""
+class _ForwardModeRepairs(TorchFunctionMode):
+    """Makes tangents pass through attention and autocast. Operators that no tangent reaches run as ever."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         attends = func is F.scaled_dot_product_attention or func is F.multi_head_attention_forward
-        if attends and any(map(_has_tangent, (*args, *kwargs.values()))):
-            with sdpa_kernel(SDPBackend.MATH):
-                return func(*args, **kwargs)
-        return func(*args, **kwargs)
+        if attends and any(_tangent(value) is not None for value in (*args, *kwargs.values())):
+            with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no forward mode
+                output = func(*args, **kwargs)
+        else:
+            output = func(*args, **kwargs)
+        tangent = _tangent(output)
+        if tangent is None or tangent.dtype == output.dtype:
+            return output
+        # A norm with float32 weights gives a bf16 value a float32 tangent, which the next product refuses.
+        return forward_ad.make_dual(forward_ad.unpack_dual(output).primal, tangent.to(output.dtype))
 
 
-def _has_tangent(value: object) -> bool:
-    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+def _tangent(value: object) -> Tensor | None:
+    return forward_ad.unpack_dual(value).tangent if isinstance(value, Tensor) else None
 
 
 class _Closure(nn.Module):
@@ -80,7 +86,7 @@ def directional_scores(
     current = {name: layer.get_parameter(name) for name in reference}
     v = {name: reference[name] - parameter.detach() for name, parameter in current.items()}
     norm = torch.nn.utils.get_total_norm(v.values())
-    with forward_ad.dual_level(), _UnfusedAttention():
+    with forward_ad.dual_level(), _ForwardModeRepairs():
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about its own code
             duals = {f"layer.{name}": forward_ad.make_dual(current[name], v[name]) for name in v}
         values, slopes = forward_ad.unpack_dual(torch.func.functional_call(_Closure(layer), duals, (losses,)))

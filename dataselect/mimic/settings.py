@@ -12,6 +12,8 @@ BUILT_IN_REFERENCES = ("fitted", "zero-shot")
 VOTERS = ("reference", "threshold", "kmeans", "gmm", "topk")
 VOTES_HELP = f"Who votes under --mimic: any of {', '.join(VOTERS)}, joined by commas. [default: all]"
 HEAD = "head"
+IMAGE_MODEL = "clip-b32"
+TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class MimicSettings:
     model: str | None = None
     train: str = "head"
     layer: str | None = None
-    temperature: float | None = None  # None follows each batch's spread of scores
+    temperature: float | None = None  # by the task and the layer
     epochs: int = 5
     weighting: str = "mimic"
     embeddings: str | None = None  # a column of vectors, in place of a model
@@ -49,6 +51,10 @@ class MimicSettings:
     @property
     def has_checkpoint(self) -> bool:
         return self.reference.lower().endswith(".safetensors")
+
+    @property
+    def has_trusted_source(self) -> bool:
+        return self.reference not in BUILT_IN_REFERENCES and not self.has_checkpoint
 
     def _check_combination(self) -> None:
         inner_layer = self.layer not in (None, HEAD)
