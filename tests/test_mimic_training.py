@@ -9,7 +9,7 @@ from dataselect.mimic.features import Standardiser
 from dataselect.mimic.learners import Classifier, linear_head
 from dataselect.mimic.reference import fit_classifier, on_standardised, on_unit_length
 from dataselect.mimic.score import GradMimic
-from dataselect.mimic.training import Record, Scoring, Trainer
+from dataselect.mimic.training import HeadTrainer, Record, Scoring, Trainer, trainer_for
 from dataselect.progress import Silent
 
 CPU = torch.device("cpu")
@@ -26,12 +26,12 @@ def reference():
     return fit_classifier(VECTORS[:TRAIN], TRUTH[:TRAIN], 10, STANDARDISER, 0, Silent())
 
 
-def trainer(reference, reweight=True, network=None, rate=1e-2):
+def trainer(reference, reweight=True, network=None, rate=1e-2, kind=None):
     parts = () if network is None else (network, network)
     learner = Classifier(STANDARDISER, linear_head(torch.zeros(10, 64)), *parts)
     batches = Batches(even_runs(TRAIN), load_stored(VECTORS, NOISY, CPU), 32, 4, 0)
     scoring = Scoring(GradMimic(learner.head, reference, "", 0.5), Record.empty(batches), reweight)
-    return Trainer(learner, batches, scoring, rate, 1e-3)
+    return (kind or trainer_for(learner))(learner, batches, scoring, rate, 1e-3)
 
 
 def test_reweighting_beats_uniform_weights_under_noise(reference):
@@ -62,6 +62,15 @@ def test_every_epoch_meets_every_row_once_from_any_starting_step(count, size):
     assert len(whole) == batches.steps and max(windows) < 90 + 2 * size
     for done in range(0, batches.steps + 1, 1 + batches.steps // 9):
         assert [(batch.epoch, batch.rows.tolist()) for batch in batches.after(done)] == whole[done:]
+
+
+@pytest.mark.parametrize("reweight", [True, False])
+def test_the_heads_gradient_in_closed_form_trains_as_autograd_does(reference, reweight):
+    fast, plain = (trainer(reference, reweight, kind=kind) for kind in (HeadTrainer, Trainer))
+    fast.run()
+    plain.run()
+    torch.testing.assert_close(fast.learner.state_dict(), plain.learner.state_dict(), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(fast.scoring.record.scores, plain.scoring.record.scores, atol=1e-4)
 
 
 class Killed(Exception):
@@ -102,7 +111,7 @@ def test_a_resumed_run_repeats_the_uninterrupted_one_exactly(reference):
 
 def test_divergence_is_an_error(reference):
     with pytest.raises(DataselectError, match="lower --learning-rate"):
-        trainer(reference, rate=1e30).run()
+        trainer(reference, rate=1e38).run()
 
 
 def test_a_saved_head_is_the_same_function_in_another_pool(reference):

@@ -68,8 +68,6 @@ def gather(local: Tensor) -> tuple[Tensor, slice]:
 
 
 def average_gradients(parameters: Iterable[Tensor]) -> None:
-    if world_size() == 1:
-        return
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     flat = torch.cat([gradient.flatten() for gradient in gradients]) / world_size()
     dist.all_reduce(flat)

@@ -13,7 +13,7 @@ from dataselect.mimic.decoys import caption_posterior
 from dataselect.mimic.features import Standardiser, blocks, sample_rows, take
 from dataselect.mimic.learners import Classifier, Learner, Matcher, linear_head
 from dataselect.mimic.posterior import SAMPLE_ROWS, SMALLEST_JUDGED, label_posterior
-from dataselect.mimic.training import Trainer
+from dataselect.mimic.training import trainer_for
 from dataselect.progress import Progress
 
 ZERO_SHOT_SCALE = 100.0  # CLIP's own
@@ -68,7 +68,7 @@ def _fit(
         even_runs(len(rows)), lambda window: stored([rows[b] for b in window]), size, epochs, seed
     )
     with progress.task("reference", batches.steps, "steps") as advance:
-        Trainer(learner, batches, head_rate=rate).run(advance=advance)
+        trainer_for(learner)(learner, batches, head_rate=rate).run(advance=advance)
 
 
 def fit_classifier(

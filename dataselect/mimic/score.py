@@ -5,6 +5,7 @@ It is a directional derivative of each sample's loss, so no per-sample gradient 
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -28,22 +29,20 @@ class Step(NamedTuple):
     losses: Tensor  # [batch], unweighted
 
 
-def head_scores(
-    reference: Mapping[str, Tensor], head: nn.Linear, features: Tensor, logits: Tensor, labels: Tensor
-) -> Tensor:
-    """m_i = (onehot_i − p_i)ᵀ V h_i / ‖V‖ for a linear head under cross-entropy, V centred over classes."""
-    towards = F.linear(features, reference["weight"], reference["bias"]).sub_(logits)  # V h
-    expected = torch.linalg.vecdot(logits.softmax(1), towards)
-    # onehot − p sums to 0, so the centring shows in the norm alone.
-    square = _centred_square(reference["weight"] - head.weight) + _centred_square(
-        reference["bias"] - head.bias
+def residuals(logits: Tensor, labels: Tensor) -> Tensor:
+    """p − onehot: the gradient of each sample's cross-entropy in its logits."""
+    p = logits.softmax(1)
+    return p.scatter_add_(1, labels[:, None], p.new_full((len(p), 1), -1))
+
+
+def head_scores(weight: Tensor, bias: Tensor, features: Tensor, errors: Tensor) -> Tensor:
+    """m_i = (onehot_i − p_i)ᵀ V h_i / ‖V‖ for a linear head, from V's two parts and the `residuals`."""
+    # V is centred over the classes. Residuals sum to 0, so that shows in the norm alone.
+    flat, shared = weight.view(-1), weight.sum(0)
+    square = (
+        flat.dot(flat).item() - shared.dot(shared).item() / len(bias) + bias.var().item() * (len(bias) - 1)
     )
-    return F.nll_loss(towards, labels, reduction="none").add_(expected).div_(-(max(square, TINY) ** 0.5))
-
-
-def _centred_square(rows: Tensor) -> float:
-    flat, shared = rows.view(-1), rows.sum(0).view(-1)
-    return flat.dot(flat).item() - shared.dot(shared).item() / len(rows)
+    return F.linear(features, weight, bias).mul_(errors).sum(1).div_(-(max(square, TINY) ** 0.5))
 
 
 class _ForwardModeRepairs(TorchFunctionMode):
@@ -149,8 +148,19 @@ class GradMimic:
             )
         logits = self.layer(features)
         with torch.no_grad():
-            scores = head_scores(self.reference, self.layer, features, logits, labels)
+            scores = self.closed_form(features, residuals(logits.to(features.dtype), labels))
         return self._weigh(F.cross_entropy(logits, labels, reduction="none"), scores)
+
+    def closed_form(self, features: Tensor, errors: Tensor) -> Tensor:
+        """`head_scores` at the head's present weights. Call it without gradients."""
+        for name, v in self._v.items():
+            torch.sub(self.reference[name], getattr(self.layer, name), out=v)
+        return head_scores(self._v["weight"], self._v["bias"], features, errors)
+
+    @cached_property
+    def _v(self) -> dict[str, Tensor]:
+        """Reused, since a large head's fresh pages would cost more than its arithmetic."""
+        return {name: torch.empty_like(value) for name, value in self.reference.items()}
 
     def _weigh(self, losses: Tensor, scores: Tensor) -> Step:
         weights, world = batch_weights(scores, self.temperature), ranks.world_size()

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dataselect.arrays import Allocate, Checkpoint, NoCheckpoint
 from dataselect.errors import DataselectError
 from dataselect.mimic import ranks
 from dataselect.mimic.batches import Batch, Batches
-from dataselect.mimic.learners import Learner
-from dataselect.mimic.score import GradMimic
+from dataselect.mimic.learners import Classifier, Learner
+from dataselect.mimic.score import GradMimic, batch_weights, residuals
 from dataselect.progress import Advance, ignore
 
 HEAD_RATE = 2e-3
@@ -84,14 +85,19 @@ class Trainer:
             torch.manual_seed(hash((self.batches.seed, self.done, ranks.rank())))
         for group in self.optimiser.param_groups:
             group["lr"] = group["peak"] * rate_factor(self.done, self.batches.steps)
-        loss = self._loss(batch)
-        if not math.isfinite(loss.item()):
+        if not math.isfinite(self._backward(batch).item()):
             raise DataselectError(f"Training diverged at step {self.done + 1:,}; lower --learning-rate.")
-        self.optimiser.zero_grad()
-        loss.backward()
-        ranks.average_gradients(self.learner.parameters())
+        if ranks.world_size() > 1:
+            ranks.average_gradients(self.learner.parameters())
         self.optimiser.step()
         self.done += 1
+
+    def _backward(self, batch: Batch) -> Tensor:
+        """Set the gradients, and return a number that is finite if they are."""
+        loss = self._loss(batch)
+        self.optimiser.zero_grad()
+        loss.backward()
+        return loss
 
     def _loss(self, batch: Batch) -> Tensor:
         if self.scoring is None:
@@ -121,6 +127,35 @@ class Trainer:
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
         if self.scoring:
             self.scoring.record.scores[:], self.scoring.record.weights[:] = saved["scores"], saved["weights"]
+
+
+class HeadTrainer(Trainer):
+    """A classifier's head alone. The score's residuals are also the gradient's, so autograd is not needed."""
+
+    @torch.no_grad()
+    def _backward(self, batch: Batch) -> Tensor:
+        head, features = self.learner.head, self.learner.features(batch.inputs)
+        assert head is not None
+        errors = residuals(F.linear(features, head.weight, head.bias), batch.targets)
+        errors *= self._weights(batch, features, errors)
+        head.weight.grad = torch.mm(errors.T, features, out=head.weight.grad)
+        head.bias.grad = errors.sum(0)
+        return head.bias.grad[0]
+
+    def _weights(self, batch: Batch, features: Tensor, errors: Tensor) -> Tensor | float:
+        """[batch, 1], scaled for gradients that are averaged over the ranks."""
+        world = ranks.world_size()
+        if self.scoring is not None:
+            scores = self.scoring.mimic.closed_form(features, errors)
+            weights = batch_weights(scores, self.scoring.mimic.temperature)
+            self.scoring.record.add(batch, scores, weights)
+            if self.scoring.reweight:
+                return weights[:, None] * world
+        return world / len(batch.rows)
+
+
+def trainer_for(learner: Learner) -> type[Trainer]:
+    return HeadTrainer if isinstance(learner, Classifier) and learner.network is None else Trainer
 
 
 def _under(prefix: str, saved: Mapping[str, np.ndarray]) -> dict[str, Tensor]:

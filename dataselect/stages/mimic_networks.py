@@ -55,7 +55,7 @@ class Network:
     @property
     def encoders(self) -> list[Encode]:
         """Of a batch's inputs and, where those are captions, of its targets."""
-        return [_mixed_precision(tower.embed) for tower in (self.images, self.texts) if tower]
+        return [mixed_precision(tower.embed) for tower in (self.images, self.texts) if tower]
 
     def last_mlp_layer(self) -> str:
         """Of the image tower: the layer that the paper scores CLIP by."""
@@ -89,7 +89,7 @@ class Network:
         return module
 
 
-def _mixed_precision(embed: Encode) -> Encode:
+def mixed_precision(embed: Encode) -> Encode:
     def encode(batch: Tensor) -> Tensor:
         enabled = fast_dtype(batch.device) == torch.bfloat16
         with torch.autocast(batch.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False):

@@ -23,7 +23,7 @@ from dataselect.mimic.learners import Classifier, Learner, Matcher, linear_head
 from dataselect.mimic.reference import MATCHER_RATE, Reference, zero_shot_matcher
 from dataselect.mimic.score import GradMimic
 from dataselect.mimic.settings import HEAD, MimicSettings
-from dataselect.mimic.training import HEAD_RATE, Record, Scoring, Trainer
+from dataselect.mimic.training import HEAD_RATE, Record, Scoring, trainer_for
 from dataselect.stages.mimic_reference import Problem
 from dataselect.stages.mimic_train import MODEL, SCORES, Training
 from dataselect.stages.mimic_weights import to_bytes
@@ -128,7 +128,7 @@ def _train(training: Training, device: torch.device, scratch: Scratch) -> _Train
         assemble = _head_alone if settings.train == "head" else _whole_network
         learner, batches, mimic, layer = assemble(problem, standardiser, reference)
         scoring = Scoring(mimic, Record.empty(batches, scratch.allocate), settings.weighting == "mimic")
-        trainer = Trainer(learner, batches, scoring, *_rates(settings))
+        trainer = trainer_for(learner)(learner, batches, scoring, *_rates(settings))
         with training.run.progress.task("train", batches.steps, "steps") as advance:
             trainer.run(scratch, advance)
     facts = {"task": settings.task, "layer": layer, "batch_size": batches.size, "steps": batches.steps}
