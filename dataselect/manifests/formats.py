@@ -200,9 +200,10 @@ def _checked(manifest: Manifest, name: str) -> Manifest:
 
 
 def _typed(column: pa.ChunkedArray, title: str, name: str) -> pa.ChunkedArray:
-    if title not in NUMBERS and is_text(column.type):
+    kind = pa.int64() if title == "label" else NUMBERS.get(title, pa.string())
+    if (title not in NUMBERS and is_text(column.type)) or (kind, column.type) == (pa.float64(), pa.float32()):
         return column
     try:
-        return column.cast(pa.int64() if title == "label" else NUMBERS.get(title, pa.string()))
+        return column.cast(kind)
     except pa.ArrowException as error:
         raise DataselectError(f"The {title} column of {name} is unreadable ({error}): mend it.") from None

@@ -1,0 +1,3 @@
+from dataselect_cli.main import main
+
+main()

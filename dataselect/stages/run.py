@@ -1,0 +1,250 @@
+"""One command's run: its pool, its work directory, and the making of what it lacks."""
+
+import errno
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+from dataselect.errors import DataselectError, counted
+from dataselect.manifests.model import Manifest
+from dataselect.pool.model import Annotations, Pool
+from dataselect.progress import Progress, Silent
+from dataselect.stages import finding
+from dataselect.stages.catalog import Catalog
+from dataselect.stages.indexing import foresee_pool, index_pool
+from dataselect.stages.options import Options, Outcome, Source, check_options, paths
+from dataselect.threads import usable_cores
+from dataselect.work.directory import Make, Work
+from dataselect.work.memory import UNFINISHED, Memory
+from dataselect.work.plan import Step, missing, size_in_words
+from dataselect.work.results import Result
+
+if TYPE_CHECKING:
+    import torch
+
+Arguments = ParamSpec("Arguments")
+
+
+class _DryRun(Exception):
+    """Ends a command where it would start to work."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+def command(function: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:
+    """Marks a public command: a dry run returns its plan, and a failing disk is one sentence."""
+
+    @functools.wraps(function)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
+        try:
+            return function(*args, **kwargs)
+        except _DryRun as stop:
+            return stop.outcome
+        except OSError as error:
+            where = f" at {error.filename}" if error.filename else ""
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                remedy = "free some space, and the same command carries on"
+                raise DataselectError(f"The disk is full{where}; {remedy}.") from error
+            if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+                remedy = "change the permissions, or choose another --work or -o"
+                raise DataselectError(f"{error.strerror}{where}; {remedy}.") from error
+            raise
+
+    return guarded
+
+
+@dataclass(frozen=True)
+class Run:
+    stage: str  # the command's own, which `--no-build` still allows
+    options: Options
+    work: Work
+    pool: Pool
+    catalog: Catalog
+    memory: Memory | None  # None for a side pool, which is never remembered
+    bad_shards: Mapping[str, str]
+    facts: dict[str, Any] = field(default_factory=dict)  # grows into the summary
+
+    @property
+    def progress(self) -> Progress:
+        return self.options.get("progress") or Silent()
+
+    @property
+    def seed(self) -> int:
+        return self.options.get("seed") or 0
+
+    @property
+    def workers(self) -> int:
+        return self.options.get("workers") or usable_cores()
+
+    def devices(self) -> list["torch.device"]:
+        from dataselect.devices import find_devices
+
+        return find_devices(self.options.get("device") or "auto")
+
+    def remembered(self, stage: str) -> dict[str, Any]:
+        """The settings of the stage's last successful run on this pool; empty if there was none."""
+        return self.memory.settings(stage) if self.memory else {}
+
+    def step(self, result: Result, make: Make, needs: Sequence[Step] = (), **details: Any) -> Step:
+        """The step that builds a whole-pool result. `details` are further fields of `Step`."""
+        build = functools.partial(self.work.build, result, make, self.progress)
+        return Step(result, build, lambda: self.work.has(result), needs, **details)
+
+    def folder(self, step: Step) -> Path:
+        return self.work.folder(step.result)
+
+    def make(self, *steps: Step) -> None:
+        """Say what the steps lack, make it, and remember their settings. A dry run ends here."""
+        plan = missing(steps)
+        self._announce(plan)
+        if self._too_many_bad():  # the good shards' work is done and kept before the command fails
+            while plan and not plan[-1].shards:
+                plan.pop()
+        for step in plan:
+            self._record(step, step.stage + UNFINISHED)
+            started = time.monotonic()
+            step.make()
+            self.facts.setdefault("made", {})[step.stage] = round(time.monotonic() - started, 2)
+            self._record(step, step.stage)
+        self._refuse_bad_shards()
+        for step in missing(steps, everything=True):
+            self._record(step, step.stage)
+
+    def beside(self, source: Source, **annotations: Any) -> "Run":
+        """This run over another pool, such as a test set. `annotations` are fields of `Annotations`."""
+        pool = finding.find_pool(self.work, paths(source), (), {})
+        side = _look(self.stage, self.options, self.work, pool, None, Annotations(**annotations))
+        return replace(side, options={**self.options, "max_bad_shards": 0})
+
+    def report_rejects(self, undecodable: int) -> None:
+        """Count and mention the samples that were left out, at indexing or when they were decoded."""
+        self.facts["rejected"] = count = self.catalog.summary.get("rejects", 0) + undecodable
+        if count:
+            self.progress.say(f"Left out {counted(count, 'unusable sample')}; `dataselect status` says why.")
+
+    def outcome(self, path: Path | str | None, manifest: Manifest | None = None, **summary: Any) -> Outcome:
+        shown = None if path is None else str(path)
+        return Outcome(
+            shown, {"command": self.stage, "path": shown, "made": {}, **self.facts, **summary}, manifest
+        )
+
+    def _announce(self, plan: Sequence[Step]) -> None:
+        lacking = [step.stage for step in plan if step.stage != self.stage]
+        if lacking and self.options.get("no_build"):
+            raise DataselectError(
+                f"{self.stage} lacks the results of {', '.join(dict.fromkeys(lacking))}, and --no-build "
+                "forbids making them; make them first, or drop --no-build."
+            )
+        lines = [{"stage": step.stage, "bytes": step.disk(), "why": self._why(step)} for step in plan]
+        if self.options.get("dry_run"):
+            raise _DryRun(self.outcome(None, plan=lines))
+        if plan:
+            disk = size_in_words(sum(line["bytes"] for line in lines))  # type: ignore[misc]
+            self.progress.say(
+                f"To make: {', '.join(step.stage for step in plan)} (about {disk} in {self.work.path})."
+            )
+        for line in lines:
+            if line["why"]:
+                self.progress.say(f"Making {line['stage']} again: {line['why']}.")
+
+    def _why(self, step: Step) -> str | None:
+        earlier = self.memory.records.get(step.stage) if self.memory else None
+        return ", ".join(step.result.changes_since(earlier["result"])) or None if earlier else None
+
+    def _record(self, step: Step, name: str) -> None:
+        if self.memory is None:
+            return
+        record = {
+            "settings": step.settings,
+            "result": step.result.description,
+            "results": [result.name for result in (step.result, *(step.shards() if step.shards else ()))],
+            "needs": {needed.stage: needed.result.name for needed in step.needs},
+            "catalog": None if step.lasting else self.catalog.results[0].name,
+        }
+        self.memory.write(name, record)
+        if name == step.stage:
+            self.memory.forget(name + UNFINISHED)
+
+    def _too_many_bad(self) -> bool:
+        return len(self.bad_shards) > (self.options.get("max_bad_shards") or 0)
+
+    def _refuse_bad_shards(self) -> None:
+        if self._too_many_bad():
+            count, first = len(self.bad_shards), next(iter(self.bad_shards.values())).rstrip(".")
+            others = f" ({counted(count - 1, 'more shard')} failed too)" if count > 1 else ""
+            raise DataselectError(f"{first}{others}, or go on without it with --max-bad-shards {count}.")
+
+
+@contextmanager
+def open_run(
+    stage: str, source: Source, options: Options, manifests: Sequence[Manifest] = ()
+) -> Iterator[Run]:
+    """Find the pool, index what is new in it, and hold the work directory against `clean`."""
+    check_options(options)
+    work = Work(options.get("work"))
+    pool = finding.find_pool(work, paths(source), manifests, options)
+    with nullcontext() if options.get("dry_run") else work.enter(options.get("progress") or Silent()):
+        memory = finding.recall(work, pool)
+        if not options.get("allow_missing"):
+            finding.refuse_vanished(memory, pool)
+        annotations = finding.resolve_annotations(memory, options)
+        run = _look(stage, options, work, pool, memory, annotations)
+        if not options.get("dry_run"):
+            finding.remember_pool(memory, pool, annotations, [result.name for result in run.catalog.results])
+        yield run
+
+
+def _look(
+    stage: str, options: Options, work: Work, pool: Pool, memory: Memory | None, annotations: Annotations
+) -> Run:
+    if not pool.shards:
+        raise DataselectError(
+            f"Every shard in {pool.root} is still being written or under --min-age; try later."
+        )
+    run = Run(stage, options, work, pool, Catalog((), None), memory, {})
+    if options.get("dry_run"):
+        found = foresee_pool(work, pool, annotations)
+    else:
+        found = index_pool(work, pool, annotations, run.workers, run.progress)
+    run = replace(run, catalog=found.catalog, bad_shards=found.bad)
+    run.facts.update(_pool_facts(run, found.pending))
+    for line in _pool_in_words(run, found.pending):
+        run.progress.say(line)
+    if not len(run.catalog):
+        run._refuse_bad_shards()
+        raise DataselectError(f"The shards in {pool.root} hold no samples; check SOURCE.")
+    return run
+
+
+def _pool_facts(run: Run, pending: Sequence[str]) -> dict[str, Any]:
+    return {
+        "root": run.pool.root,
+        "shards": len({entry.shard.name for entry in run.catalog.entries}),
+        "samples": len(run.catalog),
+        "labels": run.catalog.summary.get("label_source"),
+        "captions": run.catalog.summary.get("caption_source"),
+        "pending_shards": list(pending),
+        "bad_shards": dict(run.bad_shards),
+        "rejected": run.catalog.summary.get("rejects", 0),
+    }
+
+
+def _pool_in_words(run: Run, pending: Sequence[str]) -> Iterator[str]:
+    about = "" if run.catalog.path else "about "
+    shards = counted(run.facts["shards"], "shard")
+    yield f"Pool: {about}{counted(len(run.catalog), 'sample')} in {shards} under {run.pool.root}."
+    yield from run.catalog.summary.get("notes", ())
+    for names, what in ((run.pool.missing, "Missing"), (run.pool.ignored, "Not taken for shards")):
+        if names:
+            yield f"{what}: {counted(len(names), 'file')}, such as {names[0]}."
+    if empty := run.catalog.summary.get("empty_shards"):
+        yield f"Empty: {counted(empty, 'shard')}."
+    if pending:
+        yield f"Pending, for the next run: {counted(len(pending), 'shard')}, such as {pending[0]}."
+    if not run._too_many_bad():
+        yield from (f"Left out: {reason}" for reason in run.bad_shards.values())
