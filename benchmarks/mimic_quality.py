@@ -1,0 +1,186 @@
+"""How well `filter --mimic` finds mistakes, beside cleanlab on the same features.
+
+python benchmarks/mimic_quality.py labels [SET…] | captions | paper | safety
+"""
+
+import shutil
+import time
+import warnings
+
+import numpy as np
+import torch
+from mimic_pools import CPU, Split, f1, parser, print_header, print_row
+from threadpoolctl import threadpool_limits
+
+from dataselect.mimic.features import Standardiser
+
+NOISES = {"cub": (0, 0.1, 0.5), "caltech": (0, 0.1, 0.5), "cifar10n": (0, "aggregate", "worst")}
+PENALTIES = (1e-3, 3e-3, 1e-2, 3e-2)  # scikit-learn's C
+PAPER_VOTES = "threshold,kmeans,gmm,topk"
+
+
+def timed(function, *arguments):
+    started = time.process_time()
+    return function(*arguments), time.process_time() - started
+
+
+def cleanlab(vectors, labels, penalty):
+    from cleanlab.filter import find_label_issues
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import StratifiedKFold, cross_val_predict
+
+    features = Standardiser.fit(vectors, CPU)(torch.tensor(vectors)).numpy()
+    probe, folds = (
+        LogisticRegression(C=penalty, max_iter=300),
+        StratifiedKFold(5, shuffle=True, random_state=0),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return find_label_issues(
+            labels, cross_val_predict(probe, features, labels, cv=folds, method="predict_proba"), n_jobs=1
+        )
+
+
+def result(dropped, wrong):
+    """F1 for the wrong samples; for a clean pool, the share lost."""
+    return f1(dropped, wrong) if wrong.any() else 100 * dropped.mean()
+
+
+def forget_results(work):
+    """So that a repeated benchmark times work, and not a look-up. Features stay."""
+    for stage in ("mimic-reference", "mimic-train", "mimic-votes"):
+        shutil.rmtree(work / stage, ignore_errors=True)
+
+
+def labels(options):
+    print_header(
+        "set", "noise", "wrong", "estimated", "ours", "cleanlab", "C", "ours, s", "cleanlab, s", "one C, s"
+    )
+    for name in options.sets:
+        split = Split(options.data, options.work, name)
+        split.train(split.labels(0.3, 0))  # imports and class names, which no timing should pay for
+        split.dropped()
+        for noise in NOISES[name]:
+            forget_results(options.work)
+            compare(split, noise, options.seeds)
+
+
+def compare(split, noise, seeds):
+    """cleanlab's probe gets the penalty that does best on the first seed, judged by the true labels."""
+    truth, first = split.column("label"), split.labels(noise, 0)
+    tried = {penalty: timed(cleanlab, split.vectors, first, penalty) for penalty in PENALTIES}
+    penalty = (max if noise else min)(tried, key=lambda each: result(tried[each][0], first != truth))
+    rows = []
+    for seed in range(seeds):
+        given = split.labels(noise, seed)
+        (outcome, dropped), seconds = timed(lambda: (split.train(given, seed=seed), split.dropped()))  # noqa: B023
+        theirs = tried[penalty][0] if (given == first).all() else cleanlab(split.vectors, given, penalty)
+        wrong = given != truth
+        rows.append(
+            (
+                100 * wrong.mean(),
+                100 * outcome.summary["estimated_noise"],
+                result(dropped, wrong),
+                result(theirs, wrong),
+                seconds,
+            )
+        )
+    wrong, estimated, ours, theirs, seconds = np.transpose(rows)
+    tuning = sum(spent for _, spent in tried.values())
+    print_row(
+        split.name,
+        str(noise),
+        wrong.mean(),
+        estimated.mean(),
+        ours,
+        theirs,
+        f"{penalty:g}",
+        seconds.mean(),
+        tuning,
+        tried[penalty][1],
+    )
+
+
+def captions(options):
+    split = Split(options.data, options.work, "flickr")
+    print_header("swapped", "estimated", "ours")
+    for share in (0, 0.1, 0.3):
+        rows, own = [], split.column("caption")
+        for seed in range(options.seeds):
+            given, chosen = (
+                own.copy(),
+                np.random.default_rng(seed).permutation(len(own))[: int(share * len(own))],
+            )
+            given[chosen] = own[np.roll(chosen, 1)]
+            outcome = split.train(given, role="caption", seed=seed)
+            rows.append((100 * outcome.summary["estimated_noise"], result(split.dropped(), given != own)))
+        print_row(100 * share, *np.transpose(rows))
+
+
+def paper(options):
+    """The reference is trained on the same images with their true labels."""
+    print_header("set", "noise", "F1", "F1, the paper's votes alone", "accuracy", "accuracy, uniform weights")
+    quality, retention = [], []
+    for name in options.sets:
+        split, test = (Split(options.data, options.work, name, part) for part in ("train", "test"))
+        for noise in (0, 0.2, 0.4, 0.5, 0.6):
+            rows = []
+            for seed in range(options.seeds if noise >= 0.4 else 1):
+                given, settings = split.labels(noise, seed), {"reference": split.source, "seed": seed}
+                uniform = test.accuracy(split.train(given, weighting="uniform", **settings))
+                accuracy, wrong = (
+                    test.accuracy(split.train(given, **settings)),
+                    given != split.column("label"),
+                )
+                dropped = split.dropped()
+                rows.append(
+                    (result(dropped, wrong), result(split.dropped(PAPER_VOTES), wrong), accuracy, uniform)
+                )
+                quality.append(1 - wrong.mean())
+                retention.append(1 - dropped.mean())
+            print_row(name, str(noise), *np.transpose(rows))
+    print(
+        f"Pearson, retention and quality: {np.corrcoef(quality, retention)[0, 1]:.4f} in {len(quality)} pools"
+    )
+
+
+def stressed(split, case, noise, seed):
+    """The labels to give, which are right, and which samples the case puts at risk."""
+    truth, random = split.column("label"), np.random.default_rng([seed, 1])
+    chosen = random.permutation(truth.max() + 1)[: truth.max() // 3]
+    given, names = split.labels(noise, seed), np.empty(truth.max() + 1, object)
+    names[truth] = split.column("label_name")
+    absent, at_risk = np.zeros(len(truth), bool), np.isin(truth, chosen)
+    if case == "no names":
+        names, at_risk = np.array([f"n{number:08}" for number in range(len(names))]), ~absent
+    elif case == "misleading names":
+        names[chosen] = names[np.roll(chosen, 1)]
+    else:
+        for place, label in enumerate(chosen):
+            absent[np.flatnonzero(truth == label)[1 + place % 8 :]] = True
+    return np.where(absent, None, names[given]), (given == truth)[~absent], at_risk[~absent], ~absent
+
+
+def safety(options):
+    print_header("set", "case", "noise", "F1, or % lost", "% of the right samples at risk that are kept")
+    for name in options.sets:
+        split = Split(options.data, options.work, name)
+        for case in ("no names", "misleading names", "rare classes"):
+            for noise in (0, 0.1):
+                rows = []
+                for seed in range(options.seeds if noise else 1):
+                    given, right, at_risk, present = stressed(split, case, noise, seed)
+                    split.train(given, seed=seed, class_names="")
+                    dropped = split.dropped()[present]
+                    rows.append((result(dropped, ~right), 100 * (~dropped)[right & at_risk].mean()))
+                print_row(name, case, str(noise), *np.transpose(rows))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (labels, captions, paper, safety)}
+    arguments = parser(__doc__)
+    arguments.add_argument("part", choices=parts)
+    arguments.add_argument("sets", nargs="*", default=list(NOISES))
+    options = arguments.parse_args()
+    torch.set_num_threads(1)
+    with threadpool_limits(1):
+        parts[options.part](options)
