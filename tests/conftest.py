@@ -1,0 +1,21 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def own_work_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATASELECT_WORK", str(tmp_path / "work"))
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """The folder of a tiny ViT with random weights: 32-pixel images, 16 patches of width 32."""
+    import timm
+    import torch
+
+    folder = tmp_path_factory.mktemp("backbone")
+    shape = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 1, "num_heads": 2}
+    torch.manual_seed(0)
+    model = timm.create_model("vit_tiny_patch16_224", num_classes=0, **shape)
+    model.pretrained_cfg["input_size"] = (3, 32, 32)
+    timm.models.save_for_hf(model, folder, model_args=shape, safe_serialization=True)
+    return str(folder)
