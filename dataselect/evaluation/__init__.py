@@ -1,0 +1,1 @@
+"""Training on a subset and scoring the result: maths on arrays."""
