@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from dataselect.manifests.subset import open_subset as open_subset
     from dataselect.mimic.score import GradMimic as GradMimic
     from dataselect.stages.build_graph import build_graph as build_graph
+    from dataselect.stages.clean import clean as clean
     from dataselect.stages.encode import encode as encode
     from dataselect.stages.extract import extract as extract
     from dataselect.stages.filter import filter as filter
     from dataselect.stages.mimic_train import mimic_train as mimic_train
     from dataselect.stages.options import Outcome as Outcome
     from dataselect.stages.rank import rank as rank
+    from dataselect.stages.status import status as status
     from dataselect.stages.train_sae import train_sae as train_sae
 
 _HOMES = {
@@ -27,6 +29,7 @@ _HOMES = {
     "Manifest": "manifests.model",
     "Outcome": "stages.options",
     "build_graph": "stages.build_graph",
+    "clean": "stages.clean",
     "encode": "stages.encode",
     "extract": "stages.extract",
     "filter": "stages.filter",
@@ -34,6 +37,7 @@ _HOMES = {
     "open_subset": "manifests.subset",
     "rank": "stages.rank",
     "read_manifest": "manifests.formats",
+    "status": "stages.status",
     "train_sae": "stages.train_sae",
 }
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dataselect_cli import build_graph, encode, extract, filter, mimic_train, rank, train_sae
+from dataselect_cli import build_graph, clean, encode, extract, filter, mimic_train, rank, status, train_sae
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -22,6 +22,8 @@ for function in (
     train_sae.train_sae,
     encode.encode,
     build_graph.build_graph,
+    status.status,
+    clean.clean,
 ):
     app.command()(function)
 

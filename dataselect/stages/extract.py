@@ -17,7 +17,7 @@ from dataselect.stages.options import Options, Outcome, PathLike, Source, given
 from dataselect.stages.recipe import ExtractSettings
 from dataselect.stages.run import Run, command, open_run
 from dataselect.stages.store import Store
-from dataselect.work.parts import Row, block, part_files, read_parts
+from dataselect.work.parts import Row, block, read_parts, stored_keys
 from dataselect.work.plan import Step
 from dataselect.work.results import Result, digest
 from dataselect.work.scratch import Scratch
@@ -50,8 +50,13 @@ def extract(
         )
 
 
+def token_family(settings: Mapping[str, Any]) -> Result:
+    """`settings` are a model's identity, or those of a result that holds it."""
+    return Result("tokens", 1, {name: settings[name] for name in ("backbone", "image_size")})
+
+
 def token_store(run: Run, model: ModelSpec, selection: Selection) -> Store:
-    return Store(run, Result("tokens", 1, model.identity), selection)
+    return Store(run, token_family(model.identity), selection)
 
 
 def extract_step(run: Run, settings: ExtractSettings, fresh: bool = False) -> Step:
@@ -87,20 +92,22 @@ class TokenSample:
     settings: ExtractSettings
     result: Result
 
-    @property
-    def _store(self) -> Store:
-        return token_store(self.run, self.settings.model, self.run.catalog.everything())
+    def _of_shard(self, content: str) -> Result:
+        return token_family(self.result.settings).of_shard(content)
 
     def results(self) -> list[Result]:
         """The per-shard results that hold, or may come to hold, the sample's tokens."""
         contents = [entry.digest for entry in self.run.catalog.entries]
         if self.run.work.has(self.result):
             contents = self.run.work.summary(self.result)["shards"]
-        return [self._store.result_for(content) for content in contents]
+        return [self._of_shard(content) for content in contents]
 
     def is_stored(self) -> bool:
         work = self.run.work
-        return work.has(self.result) and all(part_files(work.folder(result)) for result in self.results())
+        return work.has(self.result) and all(  # `clean --tokens` leaves the list of the sample
+            stored_keys(work.folder(self._of_shard(content))).keys() >= set(keys)
+            for _, content, keys in self._by_shard()
+        )
 
     def disk(self) -> int:
         patches, width = self.settings.model.likely_shape()
@@ -139,7 +146,7 @@ class TokenSample:
         summary = self.run.work.summary(self.result)
         tokens = allocate((summary["images"], summary["patches"], summary["width"]), np.int16)
         for start, content, keys in self._by_shard():
-            folder = self.run.work.folder(self._store.result_for(content))
+            folder = self.run.work.folder(self._of_shard(content))
             for positions, table in read_parts(folder, keys, ["tokens"]):
                 tokens[start + positions] = (
                     block(table["tokens"]).view(np.int16).reshape(-1, *tokens.shape[1:])

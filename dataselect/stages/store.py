@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
@@ -54,10 +54,7 @@ class Store:
     of_images: bool = True  # samples without an image get no row
 
     def result(self, entry: Entry) -> Result:
-        return self.result_for(self.content(entry))
-
-    def result_for(self, content: str) -> Result:
-        return replace(self.family, inputs={**self.family.inputs, "shard": content})
+        return self.family.of_shard(self.content(entry))
 
     def folder(self, entry: Entry) -> Path:
         return self.run.work.folder(self.result(entry))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -47,6 +47,10 @@ class Result:
     def name(self) -> str:
         """Its folder, relative to the work directory."""
         return f"{self.stage}/{self.fingerprint}"
+
+    def of_shard(self, content: str) -> "Result":
+        """A per-shard stage's result for the shard with this digest."""
+        return replace(self, inputs={**self.inputs, "shard": content})
 
     def changes_since(self, earlier: Mapping[str, Any]) -> list[str]:
         """In words, how this differs from an earlier `description` of the same stage."""
