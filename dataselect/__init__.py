@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dataselect.mimic.score import GradMimic as GradMimic
     from dataselect.stages.build_graph import build_graph as build_graph
     from dataselect.stages.clean import clean as clean
+    from dataselect.stages.demo import demo as demo
     from dataselect.stages.encode import encode as encode
     from dataselect.stages.extract import extract as extract
     from dataselect.stages.filter import filter as filter
@@ -30,6 +31,7 @@ _HOMES = {
     "Outcome": "stages.options",
     "build_graph": "stages.build_graph",
     "clean": "stages.clean",
+    "demo": "stages.demo",
     "encode": "stages.encode",
     "extract": "stages.extract",
     "filter": "stages.filter",

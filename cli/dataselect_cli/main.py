@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from dataselect_cli import build_graph, clean, encode, extract, filter, mimic_train, rank, status, train_sae
+from dataselect_cli import (
+    build_graph,
+    clean,
+    demo,
+    encode,
+    extract,
+    filter,
+    mimic_train,
+    rank,
+    status,
+    train_sae,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,6 +35,7 @@ for function in (
     build_graph.build_graph,
     status.status,
     clean.clean,
+    demo.demo,
 ):
     app.command()(function)
 
