@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from dataselect.devices import fast_dtype
 from dataselect.errors import DataselectError, UsageError
-from dataselect.model_names import SHORT_NAMES, ModelSpec
+from dataselect.model_names import SHORT_NAMES, ModelSpec, is_open_clip
 
 
 class Tower(Protocol):
@@ -60,13 +59,6 @@ class ClipTower:
     def look(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         output = self.module.forward_intermediates(pixels, indices=1, output_fmt="NLC")
         return output["image_intermediates"][0], output["image_features"]
-
-
-def is_open_clip(spec: ModelSpec) -> bool:
-    name = spec.full_name
-    if os.path.isabs(name):
-        return Path(name, "open_clip_config.json").exists()
-    return ":" in name and not name.startswith("hf-hub:timm/")
 
 
 def load_tower(spec: ModelSpec) -> Tower:

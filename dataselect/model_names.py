@@ -71,6 +71,13 @@ class ModelSpec:
         return ((self.image_size or side) // patch) ** 2, width
 
 
+def is_open_clip(spec: ModelSpec) -> bool:
+    name = spec.full_name
+    if os.path.isabs(name):
+        return Path(name, "open_clip_config.json").exists()
+    return ":" in name and not name.startswith("hf-hub:timm/")
+
+
 def _stamp(paths: list[Path]) -> str:
     return digest(
         [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
