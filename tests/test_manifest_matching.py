@@ -1,9 +1,12 @@
 import random
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from dataselect.errors import DataselectError
+from dataselect.manifests import rows
 from dataselect.manifests.matching import match
 from dataselect.manifests.model import Manifest, ShardMark
 
@@ -17,10 +20,11 @@ def marks_of(folder=False, **digests):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_equals_a_dictionary_lookup(seed):
+def test_equals_a_dictionary_lookup(seed, monkeypatch):
+    monkeypatch.setattr(rows, "BUCKET_ROWS", 1 + seed)
     rng = random.Random(seed)
     everything = [(shard, key) for shard in ("a", "a/b", "b") for key in ("1", "b/1", "x", "y", "z")]
-    pool, wanted = rng.sample(everything, 10), rng.choices(everything, k=20)
+    pool, wanted = rng.sample(everything, 10), rng.choices([*everything, ("c", "1"), (None, "1")], k=20)
     found = match(Manifest(table_of(*wanted)), table_of(*pool), {})
     expected = [sample for sample in dict.fromkeys(wanted) if sample in pool]
     assert [pool[row] for row in found.rows] == expected
@@ -67,3 +71,13 @@ def test_a_manifest_of_a_wider_or_narrower_source():
     assert match(of_narrow, narrow, narrow_marks, "/moved").rows.tolist() == [0]
     found = match(Manifest(wide, "/pool", shards=wide_marks), narrow, narrow_marks, "/pool/b")
     assert (found.positions.tolist(), found.unmatched) == ([1], 1)
+
+
+@pytest.mark.parametrize("ascending", [False, True])
+@pytest.mark.parametrize("count", [0, 3, 150])
+def test_rows_read_by_group_equal_a_take_of_the_whole_file(tmp_path, count, ascending):
+    table = pa.table({"key": [str(n) for n in range(100)], "label": [n % 7 or None for n in range(100)]})
+    pq.write_table(table, tmp_path / "table.parquet", row_group_size=9)
+    wanted = np.random.default_rng(0).integers(100, size=count)
+    wanted = np.sort(wanted) if ascending else wanted
+    assert rows.read_rows(tmp_path / "table.parquet", ["key", "label"], wanted) == table.take(wanted)

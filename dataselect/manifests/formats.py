@@ -118,8 +118,16 @@ def _write_parquet(manifest: Manifest, file: BinaryIO) -> None:
         "shards": {unit: vars(mark) for unit, mark in manifest.shards.items()},
     }
     # Arrow's own copy of the schema would hold the marks of every shard a second time.
+    schema = manifest.table.schema
     with pq.ParquetWriter(
-        file, manifest.table.schema, store_schema=False, use_dictionary=["shard", "label"]
+        file,
+        schema,
+        store_schema=False,
+        use_dictionary=["shard", "label"],
+        write_statistics=[name for name in schema.names if name in NUMBERS],
+        compression={
+            name: "none" if name == "uid" else "snappy" for name in schema.names
+        },  # hashes stay large
     ) as writer:
         writer.write_table(manifest.table)
         writer.add_key_value_metadata({METADATA_KEY: json.dumps(about, default=str)})
@@ -190,12 +198,12 @@ def _checked(manifest: Manifest, name: str) -> Manifest:
     titles = manifest.table.column_names
     columns = [_typed(manifest.table[title], title, name) for title in titles]
     manifest = replace(manifest, table=pa.Table.from_arrays(columns, titles))
+    if len(manifest) == 0:
+        raise DataselectError(f"{name} lists no sample: give a manifest with at least one row.")
     if not manifest.has_keys and "uid" not in titles:
         raise DataselectError(
             f"{name} has neither the columns shard and key nor uid: add them to its header."
         )
-    if len(manifest) == 0:
-        raise DataselectError(f"{name} lists no sample: give a manifest with at least one row.")
     return manifest
 
 
@@ -206,4 +214,5 @@ def _typed(column: pa.ChunkedArray, title: str, name: str) -> pa.ChunkedArray:
     try:
         return column.cast(kind)
     except pa.ArrowException as error:
-        raise DataselectError(f"The {title} column of {name} is unreadable ({error}): mend it.") from None
+        way_out = "write plain numbers, such as 1234, or delete it" if title in NUMBERS else "mend it"
+        raise DataselectError(f"The {title} column of {name} is unreadable ({error}): {way_out}.") from None

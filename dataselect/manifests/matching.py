@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataselect.errors import DataselectError, counted
-from dataselect.manifests.columns import Column, text_scalar, to_numpy
+from dataselect.manifests.columns import Column, from_numpy, text_scalar
 from dataselect.manifests.model import Manifest, ShardMark
+from dataselect.manifests.rows import places_by_shard, places_in, stable_order
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,27 @@ def match(
     manifest = _rebased(manifest, root, marks)
     refuse_replaced(manifest, marks)
     wanted, present = _identities(manifest, catalog)
-    if manifest.has_keys and manifest.root is None:
+    if manifest.has_keys:
+        found = _found(places_by_shard(present, catalog["shard"], wanted, manifest.table["shard"]), wanted)
+    else:
+        found = _found(places_in(present, wanted), wanted)
+    if found.unmatched and manifest.has_keys and manifest.root is None:
         wanted = _mended(wanted, present)
-    found = pc.index_in(present, value_set=wanted, skip_nulls=True)  # per catalog row
-    rows = np.flatnonzero(to_numpy(found.is_valid()))
-    if len(rows) == 0:
+        found = _found(places_in(present, wanted), wanted)
+    if len(found.rows) == 0:
         raise DataselectError(
             f"No row of the manifest is in this pool (its first is {_first(manifest.table)}, the pool's is "
             f"{_first(catalog)}): give the SOURCE that it was made from."
         )
-    positions = to_numpy(found.drop_null()).astype(np.int64)
-    order = np.argsort(positions, kind="stable")
-    return Match(rows[order], _unmatched(wanted, positions), positions[order])
+    return found
+
+
+def _found(places: np.ndarray, wanted: Column) -> Match:
+    """`places` has, per catalog row, the first row of the manifest that names it, or −1."""
+    rows = np.flatnonzero(places >= 0)
+    rows = rows[stable_order(places[rows])]
+    positions = places[rows].astype(np.int64, copy=False)
+    return Match(rows, _unmatched(wanted, positions), positions)
 
 
 def refuse_replaced(manifest: Manifest, marks: Mapping[str, ShardMark]) -> None:
@@ -82,8 +92,6 @@ def _relative(path: str, root: str) -> str:
 def _mended(wanted: Column, present: Column) -> Column:
     """Spreadsheets turn `000012` into `12`, and people pad cells. Undo that where one sample alone fits."""
     exact = pc.is_in(wanted, value_set=present)
-    if pc.all(exact).as_py():
-        return wanted
     loose = _loosely(present)
     counts = pc.value_counts(loose)
     sole = pc.is_in(loose, value_set=counts.field("values").filter(pc.equal(counts.field("counts"), 1)))
@@ -123,8 +131,9 @@ def _unmatched(wanted: Column, positions: np.ndarray) -> int:
     hit[positions] = True
     if hit.all():
         return 0
-    first = pc.index_in(wanted, value_set=wanted)
-    return int(np.count_nonzero(~hit[to_numpy(first)]))
+    missed, matched = (wanted.take(from_numpy(np.flatnonzero(side))) for side in (~hit, hit))
+    repeated = matched.filter(pc.is_in(matched, value_set=missed))  # few rows miss, so those are hashed
+    return int(np.count_nonzero(places_in(missed, repeated) < 0))
 
 
 def _first(table: pa.Table) -> str:

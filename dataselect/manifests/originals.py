@@ -11,6 +11,7 @@ from dataselect.errors import UsageError
 from dataselect.manifests.columns import from_numpy, to_numpy, widened
 from dataselect.manifests.matching import replaced
 from dataselect.manifests.model import Manifest, ShardMark
+from dataselect.manifests.rows import stable_order
 from dataselect.pool import reading
 from dataselect.pool.index import index_shard
 from dataselect.pool.model import Shard
@@ -60,7 +61,7 @@ def find_picks(table: pa.Table, shards: Sequence[Shard], marks: Mapping[str, Sha
     numbers = _unit_numbers(table, shards)
     wanted = table.select([name for name in ("key", "label", "caption") if name in table.column_names])
     wanted = widened(wanted).append_column("row", from_numpy(np.arange(len(table)))).combine_chunks()
-    order = np.argsort(numbers, kind="stable")
+    order = stable_order(numbers)
     bounds = np.searchsorted(numbers[order], np.arange(len(shards) + 1))
     return [
         Picks(shard, wanted.take(from_numpy(order[start:end])), marks.get(shard.unit))

@@ -26,10 +26,14 @@ def read_uids(path: Path) -> pa.Table:
     pairs = np.lib.format.open_memmap(path, mode="r")
     if pairs.dtype != UID or pairs.ndim != 1:
         raise ValueError(f"it holds {pairs.dtype}, not DataComp's list of u8,u8")
-    digits = pairs.view(np.uint64).astype(HALF).tobytes().hex().encode()
-    offsets = np.arange(len(pairs) + 1, dtype=np.int64) * 32
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(digits)]
-    return pa.Table.from_arrays([pa.Array.from_buffers(pa.large_string(), len(pairs), buffers)], ["uid"])
+    return pa.Table.from_arrays([as_hexadecimal(pairs.view(np.uint64).astype(HALF).tobytes())], ["uid"])
+
+
+def as_hexadecimal(packed: bytes) -> pa.Array:
+    """Every 16 bytes as one uid."""
+    offsets = np.arange(len(packed) // 16 + 1, dtype=np.int64) * 32
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(packed.hex().encode())]
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
 
 
 def _check_uids(table: pa.Table) -> None:
