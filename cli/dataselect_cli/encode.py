@@ -3,10 +3,10 @@
 from typing import Any
 
 import dataselect
-from dataselect_cli.shared import Source, command
+from dataselect_cli.shared import WITH_PART, Source, command
 
 
-@command()
+@command(WITH_PART)
 def encode(source: Source = None, **options: Any) -> "dataselect.Outcome":
     """Compute every sample's concepts and embedding."""
     return dataselect.encode(source or (), **options)

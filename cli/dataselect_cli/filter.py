@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import dataselect
 from dataselect.mimic.settings import VOTES_HELP
-from dataselect_cli.shared import Count, Exclude, Output, Ratio, Source, Within, command, option
+from dataselect_cli.shared import WITH_PART, Count, Exclude, Output, Ratio, Source, Within, command, option
 
 Mimic = Annotated[bool, option("--mimic", help="Drop samples whose label or caption is judged wrong.")]
 Where = Annotated[str | None, option(metavar="SQL", help="A condition on fields and scores: 'width >= 200'.")]
@@ -12,7 +12,7 @@ Votes = Annotated[str | None, option(metavar="NAMES", help=VOTES_HELP)]
 ShardSize = Annotated[int | None, option(metavar="N", help="Samples per shard of -o DIR/. Default: 10,000.")]
 
 
-@command()
+@command(WITH_PART)
 def filter(
     source: Source = None,
     mimic: Mimic = False,

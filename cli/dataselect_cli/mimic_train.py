@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import dataselect
 from dataselect.mimic.settings import IMAGE_MODEL, TASKS, TRAIN_MODES, WEIGHTINGS, MimicSettings
-from dataselect_cli.shared import Exclude, Source, Within, command, one_of, option
+from dataselect_cli.shared import WITH_PART, Exclude, Source, Within, command, one_of, option
 
 
 def _tuning(help: str, **details: Any) -> Any:
     return option(help=help, panel="Training", **details)
 
 
-@command()
+@command(WITH_PART)
 def mimic_train(
     source: Source = None,
     task: Annotated[

@@ -5,15 +5,14 @@ import inspect
 import json
 import os
 import re
-import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dataselect.errors import DataselectError, UsageError
+from dataselect.errors import UsageError
+from dataselect_cli.exits import exit_codes
 from dataselect_cli.terminal import reporter, say
 
 if TYPE_CHECKING:
@@ -82,6 +81,8 @@ _SHARED: dict[str, tuple[Any, Any]] = {
     ),
     "device": (str | None, option(metavar="NAME", help="auto (default), cpu, cuda or cuda:N.", panel=_RUN)),
     "workers": (str | None, option(metavar="N", help="Threads. Default: auto, one per core.", panel=_RUN)),
+    "ray": (str | None, option(metavar="ADDRESS", help="Do shard-wise work on a Ray cluster.", panel=_RUN)),
+    "part": (str | None, option(metavar="I/N", help="Do one of N shares of the shards, from 0.", panel=_RUN)),
     "seed": (int | None, option(metavar="N", help="Default: 0.", panel=_RUN)),
     "dry_run": (bool, option("--dry-run", help="Print what would be made, and stop.", panel=_RUN)),
     "no_build": (bool, option("--no-build", help="Fail rather than make an earlier stage.", panel=_RUN)),
@@ -90,12 +91,14 @@ _SHARED: dict[str, tuple[Any, Any]] = {
     "debug": (bool, option("--debug", help="Show the traceback of an error.", panel=_RUN)),
 }
 ALWAYS = ("json", "quiet", "debug")
+WITH_PART = tuple(_SHARED)  # for the commands whose main work goes shard by shard
+USUAL = tuple(name for name in _SHARED if name != "part")
 
 Command = Callable[..., "Outcome"]
 
 
 def command(
-    shared: Sequence[str] = tuple(_SHARED), render: Callable[["Outcome"], None] | None = None
+    shared: Sequence[str] = USUAL, render: Callable[["Outcome"], None] | None = None
 ) -> Callable[[Command], Callable[..., None]]:
     """Give a command the `shared` options, which arrive in its `**options` as the library takes them.
 
@@ -106,7 +109,7 @@ def command(
         @functools.wraps(function)
         def framed(**values: Any) -> None:
             as_json, quiet, debug = (values.pop(name) for name in ALWAYS)
-            with _exit_codes(debug):
+            with exit_codes(debug):
                 if as_json and values.get("output") == "-":
                     raise UsageError("--json and -o - both write to stdout; drop one of them.")
                 outcome = function(**_converted(values), progress=reporter(quiet))
@@ -160,37 +163,3 @@ def print_result(outcome: "Outcome") -> None:
         say(f"Would make these, in about {total} of disk." if plan else "Nothing to make.")
     elif outcome.path not in (None, "-"):
         sys.stdout.buffer.write(os.fsencode(f"{outcome.path}\n"))
-
-
-class _Terminated(KeyboardInterrupt):
-    """SIGTERM, which unwinds as Ctrl-C does."""
-
-
-def _terminate(*_: object) -> None:
-    raise _Terminated
-
-
-@contextmanager
-def _exit_codes(debug: bool) -> Iterator[None]:
-    signal.signal(signal.SIGTERM, _terminate)
-    try:
-        yield
-    except KeyboardInterrupt as interruption:
-        say("Interrupted; the same command carries on from here.")
-        raise typer.Exit(143 if isinstance(interruption, _Terminated) else 130) from None
-    except BrokenPipeError:  # as in `-o - | head`: the reader has what it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except Exception as error:
-        if debug:
-            raise
-        say(f"Error: {_sentence(error)}")
-        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
-
-
-def _sentence(error: Exception) -> str:
-    from dataselect.pool.sources import redact
-
-    if isinstance(error, DataselectError):
-        return str(error)
-    cause = redact(" ".join(str(error).split())).rstrip(".")
-    return f"{type(error).__name__}{cause and ': ' + cause}; add --debug for the traceback."

@@ -6,8 +6,9 @@ selection, every source is read once, and neither memory nor spare disk grows wi
 """
 
 import json
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -35,18 +36,57 @@ CLASSES = "classes.txt"
 LOCAL_WRITERS = 2  # one copies while the other waits for the disk
 
 
+@dataclass(frozen=True)
+class Layout:
+    """Where each sample goes. It follows from the manifest and the seed alone."""
+
+    manifest: Manifest
+    picks: list[Picks]
+    classes: list[str]
+    positions: np.ndarray  # in the shuffle, by row of the manifest
+    sizes: dict[str, int]  # samples, by new shard
+
+    @cached_property
+    def class_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.classes)}
+
+    def refuse_lost(self, lengths: np.ndarray) -> None:
+        """`lengths` holds the bytes that were found for each position."""
+        if lost := int(np.count_nonzero(lengths == 0)):
+            raise DataselectError(
+                f"The pool lacks {counted(lost, 'row')} of the manifest, or they are repeats: "
+                "export it with `filter --within`, which leaves those out."
+            )
+
+
 def export_shards(manifest: Manifest, place: str, export: Export) -> str:
     """Returns the brace pattern of the new shards."""
+    layout = lay_out(manifest, export)
+
+    def write_shards(staging: Staging) -> None:
+        spools = Spools(staging.scratch, len(layout.positions), export.shard_size)
+        _deal(layout, spools, export.progress)
+        _write(
+            spools, list(layout.sizes), staging, export.progress, LOCAL_WRITERS if local_path(place) else 1
+        )
+
+    return publish(layout, place, export, write_shards)
+
+
+def lay_out(manifest: Manifest, export: Export) -> Layout:
     manifest, annotations, classes = _annotate(manifest, export.catalog)
     picks = find_picks(annotations, export.shards or locate_shards(manifest), manifest.shards)
     positions = np.random.default_rng(export.seed).permutation(len(manifest))
-    sizes = _sizes(len(manifest), export.shard_size)
+    return Layout(manifest, picks, classes, positions, _sizes(len(manifest), export.shard_size))
+
+
+def publish(layout: Layout, place: str, export: Export, write_shards: Callable[[Staging], None]) -> str:
+    """Replace `place` with the shards that `write_shards` adds, and the files that describe them."""
+    manifest, sizes = layout.manifest, layout.sizes
     with staged(place, export.catalog and export.catalog.parent) as staging:
-        spools = Spools(staging.scratch, len(manifest), export.shard_size)
-        _deal(picks, classes, positions, spools, export.progress)
-        _write(spools, list(sizes), staging, export.progress, LOCAL_WRITERS if local_path(place) else 1)
-        _add_keys(staging, manifest, positions, sizes, export.shard_size)
-        _add_notes(staging, manifest, sizes, classes, export.seed)
+        write_shards(staging)
+        _add_keys(staging, manifest, layout.positions, sizes, export.shard_size)
+        _add_notes(staging, manifest, sizes, layout.classes, export.seed)
     first, last = (name.removesuffix(".tar") for name in (min(sizes), max(sizes)))
     return f"{str(local_path(place) or redact(place)).rstrip('/')}/{{{first}..{last}}}.tar"
 
@@ -79,22 +119,21 @@ def _new_key(position: int) -> str:
     return f"{position:09}"
 
 
-def _deal(
-    picks: Sequence[Picks], classes: list[str], positions: np.ndarray, spools: Spools, progress: Progress
-) -> None:
-    numbers = {name: number for number, name in enumerate(classes)}
-    with progress.task("export", len(positions), "samples") as advance:
-        for pick in picks:
-            for row, _, members in pick.read(numbers):
-                position = int(positions[row])
-                spools.add(position, tar_blocks(_new_key(position), members))
+def dealt(layout: Layout, pick: Picks) -> Iterator[tuple[int, bytes]]:
+    """The position and tar blocks of each sample that is picked from one source shard."""
+    for row, _, members in pick.read(layout.class_numbers):
+        position = int(layout.positions[row])
+        yield position, tar_blocks(_new_key(position), members)
+
+
+def _deal(layout: Layout, spools: Spools, progress: Progress) -> None:
+    with progress.task("export", len(layout.positions), "samples") as advance:
+        for pick in layout.picks:
+            for position, blocks in dealt(layout, pick):
+                spools.add(position, blocks)
                 advance(1)
     spools.flush()
-    if lost := int(np.count_nonzero(spools.lengths == 0)):
-        raise DataselectError(
-            f"The pool lacks {counted(lost, 'row')} of the manifest, or they are repeats: "
-            "export it with `filter --within`, which leaves those out."
-        )
+    layout.refuse_lost(spools.lengths)
 
 
 def _write(spools: Spools, names: list[str], staging: Staging, progress: Progress, writers: int) -> None:

@@ -1,6 +1,5 @@
 """The catalog: one table of the whole pool, with a row per sample and a column per small field."""
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from dataselect.pool.model import (
     Shard,
 )
 from dataselect.pool.urls import redact
+from dataselect.work.files import temporary_folder
 
 __all__ = ["Annotations", "CatalogSummary", "write_catalog"]
 
@@ -32,8 +32,8 @@ def write_catalog(
 ) -> CatalogSummary:
     """One row per row of the indexes, in their order."""
     fields = Fields(indexes)
-    with tempfile.TemporaryDirectory(".tmp", ".", path.parent, ignore_cleanup_errors=True) as scratch:
-        fields.joins = join_all(annotations.metadata, annotations.on, fields.text, Path(scratch))
+    with temporary_folder(path.parent) as scratch:
+        fields.joins = join_all(annotations.metadata, annotations.on, fields.text, scratch)
         plan = _Plan(fields, annotations)
         tally = _Tally(plan.schema)
         with pq.ParquetWriter(path, plan.schema) as writer:

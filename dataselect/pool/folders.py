@@ -58,11 +58,21 @@ def part_stamp(files: Mapping[str, FileInfo | None]) -> str:
     return hashlib.sha256(os.fsencode(lines)).hexdigest()[:32]
 
 
+def current_stamp(shard: Shard) -> str:
+    infos = ordered_map(lambda name: storage.describe(child(shard.url, name)), shard.files, _workers(shard))
+    return part_stamp(dict(zip(shard.files, infos, strict=True)))
+
+
+def _workers(shard: Shard) -> int:
+    return storage.PARALLEL_REQUESTS if is_remote(shard.url) else 1
+
+
 def read_part(shard: Shard, keys: Collection[str] | None) -> Iterator[Sample | Rejected]:
     sidecars = sidecars_by_stem(shard.files)
     images = [name for name in shard.files if is_image(name) and (keys is None or printable(name) in keys)]
-    workers = storage.PARALLEL_REQUESTS if is_remote(shard.url) else 1
-    return ordered_map(lambda name: _read_sample(shard.url, files_of(name, sidecars)), images, workers)
+    return ordered_map(
+        lambda name: _read_sample(shard.url, files_of(name, sidecars)), images, _workers(shard)
+    )
 
 
 def _read_sample(folder: str, names: list[str]) -> Sample | Rejected:

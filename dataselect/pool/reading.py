@@ -41,6 +41,16 @@ def guarded(shard: Shard) -> Iterator[None]:
         raise _blame(shard, error) from None
 
 
+def check_unchanged(shard: Shard) -> None:
+    """Raise PendingShard or BadShard unless the shard is as it was when the pool was scanned."""
+    try:
+        _check_unchanged(shard)
+        if shard.kind == "folder" and folders.current_stamp(shard) != shard.stamp:
+            raise _pending(shard)
+    except Unreadable as error:
+        raise _blame(shard, error) from None
+
+
 def _samples(shard: Shard, keys: Collection[str] | None) -> Iterator[Sample | Rejected]:
     if shard.kind == "parquet":
         from dataselect.pool.parquet import read_parquet  # pyarrow is slow to import

@@ -20,7 +20,7 @@ BUFFER_BYTES = 1 << 20
 SKIP_BY_READING = 4 << 20  # a gap that is cheaper to read than to ask again after
 TAG_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "Content-MD5")
 TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "Last-Modified", "created")
-OUT_OF_RESOURCES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+OUT_OF_RESOURCES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Unreadable(Exception):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,22 @@ import pyarrow as pa
 
 from dataselect.errors import DataselectError, UsageError, counted
 from dataselect.manifests.columns import from_numpy
-from dataselect.manifests.formats import SHARD_SIZE, Export, check_output, read_manifest, write_manifest
+from dataselect.manifests.formats import (
+    SHARD_SIZE,
+    Export,
+    check_output,
+    is_export,
+    read_manifest,
+    write_manifest,
+)
 from dataselect.manifests.model import COLUMNS, Manifest
+from dataselect.manifests.places import local_path
 from dataselect.stages.catalog import Selection
 from dataselect.stages.options import GivenManifest, Outcome, PathLike
 from dataselect.stages.run import Run
 from dataselect.work.results import Result, digest
 from dataselect.work.scratch import Scratch
+from dataselect.work.space import check_space
 
 MANIFEST = "manifest.parquet"
 
@@ -29,6 +39,8 @@ def load(manifest: GivenManifest | None) -> Manifest | None:
 
 def check_destination(output: PathLike | None, run: Run | None = None) -> None:
     """Refuse a wrong `-o` before any long work: once at the start, and again when the pool is known."""
+    if run and run.options.get("part") and not is_export(str(output)):
+        raise UsageError("--part shares the writing of shards; give -o a folder, with / at its end.")
     if output is not None:
         check_output(os.fspath(output), run.pool.root if run else None)
 
@@ -41,9 +53,22 @@ def find_rows(run: Run, manifest: Manifest, option: str) -> np.ndarray:
         return np.arange(min(len(manifest), len(run.catalog)))
     found = match(manifest, run.catalog.table(["shard", "key", "uid"]), run.catalog.marks, run.pool.root)
     if found.unmatched:
+        if option == "--keep":
+            _refuse_pending(run, manifest)
         run.facts.setdefault("unmatched", {})[option] = found.unmatched
         run.progress.say(f"Not in the pool: {counted(found.unmatched, 'row')} of {option}.")
     return found.rows
+
+
+def _refuse_pending(run: Run, kept: Manifest) -> None:
+    """Tonight's manifest is tomorrow's `--keep`, so what it left out for one night would be lost for good."""
+    if kept.has_keys and (pending := set(run.facts["pending_shards"])):
+        for shard, key in zip(*kept.table.select(["shard", "key"]).to_pydict().values(), strict=True):
+            if name := next(iter(pending & {shard, f"{shard}/{key}".removeprefix("./")}), None):
+                raise DataselectError(
+                    f"--keep has samples in {name}, which is being rewritten or is under --min-age; "
+                    "run again once it has settled."
+                )
 
 
 @dataclass(frozen=True)
@@ -95,12 +120,23 @@ def deliver(
 ) -> Outcome:
     """Write the manifest to `output`, or else into the work directory."""
     run.make()  # a dry run and a bad shard both stop here, even if there was nothing to make
-    if output is not None:
-        export = Export(shard_size, run.seed, run.pool.shards, run.catalog.path, run.progress)
-        path = write_manifest(manifest, os.fspath(output), export)
-    else:
-        path = _store(run, manifest)
-    return run.outcome(path, manifest, kept=len(manifest), **summary)
+    if output is None:
+        return run.outcome(_store(run, manifest), manifest, kept=len(manifest), **summary)
+    export = Export(shard_size, run.seed, run.pool.shards, run.catalog.path, run.progress)
+    write = partial(_export, run) if is_export(os.fspath(output)) else write_manifest
+    return run.outcome(write(manifest, os.fspath(output), export), manifest, kept=len(manifest), **summary)
+
+
+def _export(run: Run, manifest: Manifest, place: str, export: Export) -> str | None:
+    # Samples are taken to be of average size.
+    size = sum(shard.size for shard in run.pool.shards) * len(manifest) // len(run.catalog)
+    check_space(local_path(place) or run.work.path, size)
+    if len(manifest) and (run.options.get("part") or run.options.get("ray")):
+        from dataselect.stages.shared_export import export_shared
+
+        check_space(run.work.path, size // run.part.count)
+        return export_shared(run, manifest, place, export)
+    return write_manifest(manifest, place, export)
 
 
 def _store(run: Run, manifest: Manifest) -> str:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from dataselect.errors import DataselectError, UsageError, counted
 from dataselect.manifests.model import Manifest
 from dataselect.pool.model import Annotations, Pool
 from dataselect.pool.sources import scan
+from dataselect.pool.urls import child, redact
+from dataselect.stages.catalog import Catalog
 from dataselect.stages.options import Options, given, paths
 from dataselect.work.directory import Work
 from dataselect.work.memory import POOL, Memory
@@ -36,10 +38,17 @@ def recall(work: Work, pool: Pool) -> Memory:
 
 
 def vanished(memory: Memory, pool: Pool) -> list[str]:
-    """Shards that this same SOURCE matched last time and does not match now."""
-    if memory.pool.get("sources") != list(pool.sources):
-        return []
-    return sorted(memory.pool["shards"].keys() - _sizes(pool).keys() - set(pool.pending))
+    """Shards that this same SOURCE matched last time and does not match now.
+
+    Where a shell expands the glob, SOURCE is a list that loses a name along with its file.
+    """
+    before = set(memory.pool.get("sources", ()))
+    gone = sorted(memory.pool.get("shards", {}).keys() - _sizes(pool).keys() - set(pool.pending))
+    if before == set(pool.sources):
+        return gone
+    listed = before - set(pool.sources) if before & set(pool.sources) else set()
+    places = {name: child(pool.root, name) for name in gone} if os.path.isabs(pool.root) else {}
+    return [name for name, place in places.items() if place in listed and not os.path.exists(place)]
 
 
 def refuse_vanished(memory: Memory, pool: Pool) -> None:
@@ -68,20 +77,26 @@ def resolve_annotations(memory: Memory, options: Options) -> Annotations:
     return Annotations(**{**chosen, "metadata": tuple(chosen.get("metadata", ()))})
 
 
-def remember_pool(memory: Memory, pool: Pool, annotations: Annotations, results: Sequence[str]) -> None:
+def remember_pool(memory: Memory, pool: Pool, annotations: Annotations, catalog: Catalog) -> None:
     # A shard that is being rewritten is still expected.
     waiting = {name: size for name, size in memory.pool.get("shards", {}).items() if name in pool.pending}
     record = {
         "root": pool.root,
         "sources": pool.sources,
         "shards": waiting | _sizes(pool),
-        "annotations": asdict(annotations),
-        "results": results,
+        "samples": len(catalog),
+        "annotations": asdict(_without_secrets(annotations)),
+        "results": [result.name for result in catalog.results],
     }
     if memory.pool.get("root", pool.root) != pool.root:
         for name, moved in memory.records.items():
             memory.write(name, moved)
     memory.write(POOL, record)
+
+
+def _without_secrets(annotations: Annotations) -> Annotations:
+    names = annotations.class_names and redact(annotations.class_names)
+    return replace(annotations, metadata=tuple(map(redact, annotations.metadata)), class_names=names)
 
 
 def _sizes(pool: Pool) -> dict[str, int]:

@@ -2,22 +2,26 @@
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from dataselect.errors import BadShard, DataselectError, PendingShard
 from dataselect.pool.model import Annotations, Pool, Shard
-from dataselect.pool.sources import file_stamp
-from dataselect.progress import Progress
+from dataselect.pool.sources import file_stamp, redact
+from dataselect.progress import Progress, Silent
 from dataselect.stages.catalog import Catalog, Entry
 from dataselect.threads import ordered_map
 from dataselect.work.directory import Work
 from dataselect.work.results import Result, digest
 from dataselect.work.scratch import Scratch
+from dataselect.work.sharing import Cluster
 
 INDEX = "index.parquet"
 CATALOG = "catalog.parquet"
+
+Task = tuple[Shard, Result]  # a shard and its index
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,15 @@ class Indexed:
     catalog: Catalog
     bad: Mapping[str, str]  # shard: what is wrong with it
     pending: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Readers:
+    """Who reads the new shards: threads here, or a Ray cluster."""
+
+    workers: int
+    ray: str | None
+    progress: Progress
 
 
 def describe_index(root: str, shard: Shard) -> Result:
@@ -43,20 +56,20 @@ def describe_catalog(indexes: Sequence[Result], annotations: Annotations) -> Res
 
 
 def _stamp(path: str) -> str:
-    return digest([path, file_stamp(path)])
+    return digest([redact(path), file_stamp(path)])
 
 
-def index_pool(work: Work, pool: Pool, annotations: Annotations, workers: int, progress: Progress) -> Indexed:
+def index_pool(work: Work, pool: Pool, annotations: Annotations, readers: Readers) -> Indexed:
     """The catalog of all readable shards. With nothing new, this reads one small file."""
     indexes = {shard: describe_index(pool.root, shard) for shard in pool.shards}
     result = describe_catalog(list(indexes.values()), annotations)
-    failures = {} if work.has(result) else _index_shards(work, indexes, workers, progress)
+    failures = {} if work.has(result) else _index_shards(work, indexes, readers)
     if failures:
         indexes = {shard: index for shard, index in indexes.items() if shard not in failures}
         result = describe_catalog(list(indexes.values()), annotations)
     if not indexes:
         raise DataselectError(str(next(iter(failures.values()))))
-    work.build(result, lambda scratch: _make_catalog(work, indexes, annotations, scratch), progress)
+    work.build(result, lambda scratch: _make_catalog(work, indexes, annotations, scratch), readers.progress)
     return Indexed(
         _open_catalog(work, result, indexes),
         {shard.unit: str(error) for shard, error in failures.items() if isinstance(error, BadShard)},
@@ -68,24 +81,38 @@ def index_pool(work: Work, pool: Pool, annotations: Annotations, workers: int, p
 
 
 def _index_shards(
-    work: Work, indexes: Mapping[Shard, Result], workers: int, progress: Progress
+    work: Work, indexes: Mapping[Shard, Result], readers: Readers
 ) -> dict[Shard, DataselectError]:
-    def attempt(shard: Shard) -> DataselectError | None:
-        try:
-            work.build(indexes[shard], lambda scratch: _make_index(shard, scratch), progress)
-        except (BadShard, PendingShard) as error:
-            return error
-        return None
-
-    new = [shard for shard, index in indexes.items() if not work.has(index)]
+    """The failures, in pool order. Shards that another run is reading come last, so two runs share them."""
+    new = [(shard, index) for shard, index in indexes.items() if not work.has(index)]
     failures = {}
     if new:
-        with progress.task("index", len(new), "shards") as advance:
-            for shard, error in zip(new, ordered_map(attempt, new, workers), strict=True):
-                advance(1)
-                if error:
-                    failures[shard] = error
-    return failures
+        with readers.progress.task("index", len(new), "shards") as advance:
+            for (shard, index), error in _attempts(work, new, readers):
+                failures[shard] = error
+                advance(int(bool(error) or work.has(index)))
+            for shard, index in new:
+                if not (failures[shard] or work.has(index)):
+                    failures[shard] = _attempt(work, (shard, index), wait=True)
+                    advance(1)
+    return {shard: error for shard, _ in new if (error := failures[shard])}
+
+
+def _attempts(
+    work: Work, new: Sequence[Task], readers: Readers
+) -> Iterator[tuple[Task, DataselectError | None]]:
+    if readers.ray:
+        return Cluster.connect(readers.ray, work, threads=1).map(partial(_attempt, work), new)
+    return zip(new, ordered_map(partial(_attempt, work), new, readers.workers), strict=True)
+
+
+def _attempt(work: Work, task: Task, wait: bool = False) -> DataselectError | None:
+    shard, index = task
+    try:
+        work.build(index, partial(_make_index, shard), Silent(), wait)
+    except (BadShard, PendingShard) as error:
+        return error
+    return None
 
 
 def _make_index(shard: Shard, scratch: Scratch) -> dict[str, Any]:

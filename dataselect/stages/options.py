@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Union
 
 from dataselect.errors import UsageError
 from dataselect.progress import Progress
+from dataselect.work.sharing import Part
 
 if TYPE_CHECKING:
     from dataselect.manifests.model import Manifest
@@ -32,6 +33,8 @@ class Options(TypedDict, total=False):
     min_age: float | None  # seconds
     max_bad_shards: int | None
     allow_missing: bool
+    part: str | None  # I/N
+    ray: str | None  # a cluster's address
     dry_run: bool
     no_build: bool
     progress: Progress | None
@@ -47,6 +50,10 @@ class Outcome:
 def check_options(options: Options) -> None:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if (part := options.get("part")) is not None:
+        Part.parse(part)
+        if options.get("ray") is not None:
+            raise UsageError("--part and --ray are two ways to share the same work; drop one of them.")
     for name, least in (("seed", 0), ("workers", 1), ("min_age", 0), ("max_bad_shards", 0)):
         value: Any = options.get(name)
         if value is not None and not least <= value < 2**32:

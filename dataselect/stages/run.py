@@ -1,13 +1,12 @@
 """One command's run: its pool, its work directory, and the making of what it lacks."""
 
-import errno
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import TYPE_CHECKING, Any
 
 from dataselect.errors import DataselectError, counted
 from dataselect.manifests.model import Manifest
@@ -15,47 +14,21 @@ from dataselect.pool.model import Annotations, Pool
 from dataselect.progress import Progress, Silent
 from dataselect.stages import finding
 from dataselect.stages.catalog import Catalog
-from dataselect.stages.indexing import foresee_pool, index_pool
+from dataselect.stages.guard import EarlyEnd
+from dataselect.stages.guard import command as command
+from dataselect.stages.indexing import Readers, foresee_pool, index_pool
 from dataselect.stages.options import Options, Outcome, Source, check_options, paths
+from dataselect.stages.overview import pool_facts, pool_in_words
 from dataselect.threads import usable_cores
 from dataselect.work.directory import Make, Work
 from dataselect.work.memory import UNFINISHED, Memory
 from dataselect.work.plan import Step, missing, size_in_words
 from dataselect.work.results import Result
+from dataselect.work.sharing import Part
+from dataselect.work.space import check_space
 
 if TYPE_CHECKING:
     import torch
-
-Arguments = ParamSpec("Arguments")
-
-
-class _DryRun(Exception):
-    """Ends a command where it would start to work."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
-
-
-def command(function: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:
-    """Marks a public command: a dry run returns its plan, and a failing disk is one sentence."""
-
-    @functools.wraps(function)
-    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
-        try:
-            return function(*args, **kwargs)
-        except _DryRun as stop:
-            return stop.outcome
-        except OSError as error:
-            where = f" at {error.filename}" if error.filename else ""
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                remedy = "free some space, and the same command carries on"
-                raise DataselectError(f"The disk is full{where}; {remedy}.") from error
-            if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
-                remedy = "change the permissions, or choose another --work or -o"
-                raise DataselectError(f"{error.strerror}{where}; {remedy}.") from error
-            raise
-
-    return guarded
 
 
 @dataclass(frozen=True)
@@ -68,6 +41,14 @@ class Run:
     memory: Memory | None  # None for a side pool, which is never remembered
     bad_shards: Mapping[str, str]
     facts: dict[str, Any] = field(default_factory=dict)  # grows into the summary
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy on another machine has no terminal to report to."""
+        return {**vars(self), "options": {**self.options, "progress": None}}
+
+    @property
+    def part(self) -> Part:
+        return Part.parse(self.options.get("part") or "0/1")
 
     @property
     def progress(self) -> Progress:
@@ -101,25 +82,53 @@ class Run:
     def make(self, *steps: Step) -> None:
         """Say what the steps lack, make it, and remember their settings. A dry run ends here."""
         plan = missing(steps)
+        self._refuse_building(plan)
+        if plan and self.options.get("part"):
+            self._make_part([step for step in plan if step.divisible])
         self._announce(plan)
         if self._too_many_bad():  # the good shards' work is done and kept before the command fails
             while plan and not plan[-1].shards:
                 plan.pop()
         for step in plan:
-            self._record(step, step.stage + UNFINISHED)
-            started = time.monotonic()
-            step.make()
-            self.facts.setdefault("made", {})[step.stage] = round(time.monotonic() - started, 2)
+            self._make(step)
             self._record(step, step.stage)
         self._refuse_bad_shards()
         for step in missing(steps, everything=True):
             self._record(step, step.stage)
 
+    def _make(self, step: Step) -> None:
+        self._record(step, step.stage + UNFINISHED)
+        started = time.monotonic()
+        step.make()
+        self.facts.setdefault("made", {})[step.stage] = round(time.monotonic() - started, 2)
+
+    def _make_part(self, steps: Sequence[Step]) -> None:
+        """Do this part's shards, and end the command."""
+        self._announce(steps)
+        for step in steps:
+            self._make(step)
+            if step.done():
+                self._record(step, step.stage)
+        self._refuse_bad_shards()
+        self.progress.say(f"Part {self.part} is done.")
+        folder = self.work.path / steps[0].stage if steps else self.work.path
+        raise EarlyEnd(self.outcome(folder, part=str(self.part)))
+
+    def await_nodes(self, done: Callable[[], bool]) -> None:
+        """A network file system may show another machine's new files up to a minute late."""
+        for pause in (0, 1, 2, 4, 8, 16, 32):
+            time.sleep(pause)
+            if done():
+                return
+        raise DataselectError(f"What the Ray nodes wrote is not in {self.work.path}; give a shared --work.")
+
     def beside(self, source: Source, **annotations: Any) -> "Run":
         """This run over another pool, such as a test set. `annotations` are fields of `Annotations`."""
         pool = finding.find_pool(self.work, paths(source), (), {})
         side = _look(self.stage, self.options, self.work, pool, None, Annotations(**annotations))
-        return replace(side, options={**self.options, "max_bad_shards": 0})
+        if side.bad_shards:  # --max-bad-shards is about the pool: a smaller test set would change the score
+            raise DataselectError(f"In {pool.root}: {next(iter(side.bad_shards.values()))}")
+        return replace(side, options=self.options.copy())
 
     def report_rejects(self, undecodable: int) -> None:
         """Count and mention the samples that were left out, at indexing or when they were decoded."""
@@ -133,21 +142,27 @@ class Run:
             shown, {"command": self.stage, "path": shown, "made": {}, **self.facts, **summary}, manifest
         )
 
-    def _announce(self, plan: Sequence[Step]) -> None:
-        lacking = [step.stage for step in plan if step.stage != self.stage]
-        if lacking and self.options.get("no_build"):
+    def _refuse_building(self, plan: Sequence[Step]) -> None:
+        option = "--part" if self.options.get("part") else "--no-build"
+        if option == "--part" and self.stage != "filter":  # whose parts export, and need the whole selection
+            plan = [step for step in plan if not step.divisible]
+        lacking = dict.fromkeys(step.stage for step in plan if step.stage != self.stage)
+        if lacking and (option == "--part" or self.options.get("no_build")):
             raise DataselectError(
-                f"{self.stage} lacks the results of {', '.join(dict.fromkeys(lacking))}, and --no-build "
-                "forbids making them; make them first, or drop --no-build."
+                f"{self.stage} lacks the results of {', '.join(lacking)}, and {option} "
+                f"forbids making them; make them first, or drop {option}."
             )
-        lines = [{"stage": step.stage, "bytes": step.disk(), "why": self._why(step)} for step in plan]
+
+    def _announce(self, plan: Sequence[Step]) -> None:
+        lines: list[dict[str, Any]] = [
+            {"stage": step.stage, "bytes": step.disk(), "why": self._why(step)} for step in plan
+        ]
         if self.options.get("dry_run"):
-            raise _DryRun(self.outcome(None, plan=lines))
+            raise EarlyEnd(self.outcome(None, plan=lines))
         if plan:
-            disk = size_in_words(sum(line["bytes"] for line in lines))  # type: ignore[misc]
-            self.progress.say(
-                f"To make: {', '.join(step.stage for step in plan)} (about {disk} in {self.work.path})."
-            )
+            check_space(self.work.path, disk := sum(line["bytes"] for line in lines))
+            stages = ", ".join(step.stage for step in plan)
+            self.progress.say(f"To make: {stages} (about {size_in_words(disk)} in {self.work.path}).")
         for line in lines:
             if line["why"]:
                 self.progress.say(f"Making {line['stage']} again: {line['why']}.")
@@ -195,7 +210,7 @@ def open_run(
         annotations = finding.resolve_annotations(memory, options)
         run = _look(stage, options, work, pool, memory, annotations)
         if not options.get("dry_run"):
-            finding.remember_pool(memory, pool, annotations, [result.name for result in run.catalog.results])
+            finding.remember_pool(memory, pool, annotations, run.catalog)
         yield run
 
 
@@ -210,41 +225,15 @@ def _look(
     if options.get("dry_run"):
         found = foresee_pool(work, pool, annotations)
     else:
-        found = index_pool(work, pool, annotations, run.workers, run.progress)
+        found = index_pool(work, pool, annotations, Readers(run.workers, options.get("ray"), run.progress))
     run = replace(run, catalog=found.catalog, bad_shards=found.bad)
-    run.facts.update(_pool_facts(run, found.pending))
-    for line in _pool_in_words(run, found.pending):
+    run.facts.update(pool_facts(pool, found))
+    for line in pool_in_words(pool, found, memory.pool if memory else {}):
         run.progress.say(line)
+    if memory and not run._too_many_bad():
+        for reason in found.bad.values():
+            run.progress.say(f"Left out: {reason}")
     if not len(run.catalog):
         run._refuse_bad_shards()
         raise DataselectError(f"The shards in {pool.root} hold no samples; check SOURCE.")
     return run
-
-
-def _pool_facts(run: Run, pending: Sequence[str]) -> dict[str, Any]:
-    return {
-        "root": run.pool.root,
-        "shards": len({entry.shard.name for entry in run.catalog.entries}),
-        "samples": len(run.catalog),
-        "labels": run.catalog.summary.get("label_source"),
-        "captions": run.catalog.summary.get("caption_source"),
-        "pending_shards": list(pending),
-        "bad_shards": dict(run.bad_shards),
-        "rejected": run.catalog.summary.get("rejects", 0),
-    }
-
-
-def _pool_in_words(run: Run, pending: Sequence[str]) -> Iterator[str]:
-    about = "" if run.catalog.path else "about "
-    shards = counted(run.facts["shards"], "shard")
-    yield f"Pool: {about}{counted(len(run.catalog), 'sample')} in {shards} under {run.pool.root}."
-    yield from run.catalog.summary.get("notes", ())
-    for names, what in ((run.pool.missing, "Missing"), (run.pool.ignored, "Not taken for shards")):
-        if names:
-            yield f"{what}: {counted(len(names), 'file')}, such as {names[0]}."
-    if empty := run.catalog.summary.get("empty_shards"):
-        yield f"Empty: {counted(empty, 'shard')}."
-    if pending:
-        yield f"Pending, for the next run: {counted(len(pending), 'shard')}, such as {pending[0]}."
-    if not run._too_many_bad():
-        yield from (f"Left out: {reason}" for reason in run.bad_shards.values())

@@ -1,8 +1,6 @@
 """A stage's rows for single samples, kept shard by shard and computed only where they are lacking."""
 
-import itertools
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,35 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from dataselect.arrays import Allocate
-from dataselect.errors import BadShard, DataselectError, PendingShard, counted
+from dataselect.errors import DataselectError, counted
 from dataselect.stages.catalog import Entry, Selection
+from dataselect.stages.filling import Claim, stream
+from dataselect.stages.filling import Worker as Worker
 from dataselect.stages.run import Run
-from dataselect.threads import ordered_map
+from dataselect.stages.spreading import spread
 from dataselect.work.locks import lock, try_lock
-from dataselect.work.parts import PartWriter, Row, block, read_parts, stored_keys, stored_rejects
+from dataselect.work.parts import Row, block, read_parts, stored_keys, stored_rejects
 from dataselect.work.plan import Step
 from dataselect.work.results import Result
-
-
-@dataclass(frozen=True)
-class Worker:
-    """How a stage turns samples into rows."""
-
-    inputs: Callable[[Entry, list[str]], Iterable[Row]]  # one per key, in any order
-    compute: Callable[[Sequence[Row]], Sequence[Row]]  # one row per input; called from several threads
-    batch: int
-    threads: int
-
-
-@dataclass
-class _Claim:
-    """A shard that this process has locked and is working on."""
-
-    entry: Entry
-    lock: IO[bytes]
-    writer: PartWriter
-    unread: bool = True  # its inputs have not all been handed out
-    outstanding: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +41,31 @@ class Store:
     def step(
         self, fill: Callable[[], None], row_bytes: int, needs: Sequence[Step] = (), **details: Any
     ) -> Step:
-        """The step that calls `fill` unless every selected sample has its row."""
-        shards = lambda: [self.result(entry) for entry in self.run.catalog.entries]  # noqa: E731
-        disk = lambda: row_bytes * sum(self._lacking_count(*pair) for pair in self.selection.by_shard())  # noqa: E731
-        return Step(self.family, fill, self.done, needs, disk=disk, shards=shards, **details)
+        """The step that calls `fill` unless every selected sample has its row.
+
+        Under `--ray`, `fill` is pickled and called on other machines, so it must load its own model.
+        """
+
+        def on_ray() -> None:
+            sizes = {entry.shard.unit: count for entry, _, count in self._unfinished()}
+            spread(self.run, fill, sizes, self.family.stage, gpus=True)
+            self.run.await_nodes(self.done)
+
+        def disk() -> int:
+            return row_bytes * sum(count for *_, count in self._unfinished())
+
+        def shards() -> list[Result]:
+            return [self.result(entry) for entry in self.run.catalog.entries]
+
+        make = on_ray if self.run.options.get("ray") else fill
+        return Step(self.family, make, self.done, needs, disk=disk, shards=shards, divisible=True, **details)
+
+    def _unfinished(self) -> Iterator[tuple[Entry, np.ndarray, int]]:
+        """The shards of this run's part that lack rows, each with its selected rows and how many it lacks."""
+        part = self.run.part
+        for entry, rows in self.selection.by_shard():
+            if entry.shard.unit in part and (count := self._lacking_count(entry, rows)):
+                yield entry, rows, count
 
     def done(self) -> bool:
         return not any(self._lacking_count(*pair) for pair in self.selection.by_shard())
@@ -81,81 +81,43 @@ class Store:
 
     def fill(self, worker: Worker, unit: str = "images", name: str | None = None) -> None:
         """Compute the lacking rows. Shards that another run holds are left until last, then waited for."""
-        counts = [
-            (entry, rows, self._lacking_count(entry, rows)) for entry, rows in self.selection.by_shard()
-        ]
-        lacking = [(entry, rows) for entry, rows, count in counts if count]
-        name = name or self.family.stage
+        lacking, name = list(self._unfinished()), name or self.family.stage
         busy: list[tuple[Entry, np.ndarray]] = []
-        failures: list[DataselectError] = []
+        made: list[Entry] = []
 
-        def free() -> Iterator[tuple[Entry, np.ndarray, IO[bytes]]]:
-            for entry, rows in lacking:
+        def claim(entry: Entry, rows: np.ndarray, held: IO[bytes]) -> Iterator[Claim]:
+            if keys := self._lacking(entry, rows):
+                made.append(entry)
+                yield Claim(entry, keys, self.folder(entry), held, partial(self._finish, entry))
+            else:  # another run has just done it
+                held.close()
+
+        def free() -> Iterator[Claim]:
+            for entry, rows, _ in lacking:
                 if held := try_lock(self.run.work.lock_file(self.result(entry))):
-                    yield entry, rows, held
+                    yield from claim(entry, rows, held)
                 else:
                     busy.append((entry, rows))
 
-        with self.run.progress.task(name, sum(count for *_, count in counts), unit) as advance:
-            self._stream(free(), worker, advance, failures)
+        with self.run.progress.task(name, sum(count for *_, count in lacking), unit) as advance:
+            failures = stream(free(), worker, advance)
             for entry, rows in busy:  # one at a time, since waiting while holding a lock could deadlock
-                waiting = f"Waiting for another run that is at {entry.shard.name}."
-                say = partial(self.run.progress.say, waiting)
+                say = partial(
+                    self.run.progress.say, f"Waiting for another run that is at {entry.shard.name}."
+                )
                 held = lock(self.run.work.lock_file(self.result(entry)), say)
-                self._stream([(entry, rows, held)], worker, advance, failures)
-        self.run.facts.setdefault("shards_made", {})[name] = len(lacking)
+                failures += stream(claim(entry, rows, held), worker, advance)
+        self.run.facts.setdefault("shards_made", {})[name] = len(made)
         if failures:
             raise failures[0]
 
-    def _stream(
-        self,
-        locked: Iterable[tuple[Entry, np.ndarray, IO[bytes]]],
-        worker: Worker,
-        advance: Callable[[int], None],
-        failures: list[DataselectError],
-    ) -> None:
-        """One stream of batches across shards, so that small shards leave no worker idle."""
-        claims: deque[_Claim] = deque()
-
-        def inputs() -> Iterator[Row]:
-            for entry, rows, held in locked:
-                claims.append(claim := _Claim(entry, held, PartWriter(self.folder(entry))))
-                try:
-                    for item in worker.inputs(entry, self._lacking(entry, rows)):
-                        claim.outstanding += 1
-                        yield item
-                except (BadShard, PendingShard) as error:  # it changed after it was indexed
-                    failures.append(error)
-                claim.unread = False
-
-        def release_finished() -> None:
-            while claims and not (claims[0].unread or claims[0].outstanding):
-                self._release(claims.popleft())
-
-        try:
-            for rows in ordered_map(worker.compute, _batches(inputs(), worker.batch), worker.threads):
-                for row in rows:
-                    release_finished()
-                    claims[0].writer.add(row)
-                    claims[0].outstanding -= 1
-                release_finished()
-                advance(len(rows))
-        finally:  # after an interruption too, what is computed is kept
-            try:
-                for claim in claims:
-                    self._release(claim)
-            finally:
-                for claim in claims:
-                    claim.lock.close()
-
-    def _release(self, claim: _Claim) -> None:
-        with claim.lock:
-            claim.writer.flush()
-            stored = stored_keys(self.folder(claim.entry))
-            whole = claim.entry.images if self.of_images else claim.entry.samples
-            if len(stored) == whole and not self.run.work.has(self.result(claim.entry)):
-                rejects = stored_rejects(self.folder(claim.entry))
-                self.run.work.finish(self.result(claim.entry), {"samples": len(stored), "rejects": rejects})
+    def _finish(self, entry: Entry) -> None:
+        """Mark a shard that has all its rows, so that later runs need not read its keys."""
+        stored = stored_keys(self.folder(entry))
+        whole = entry.images if self.of_images else entry.samples
+        if len(stored) == whole and not self.run.work.has(self.result(entry)):
+            rejects = {key: reason for key, reason in stored.items() if reason}
+            self.run.work.finish(self.result(entry), {"samples": len(stored), "rejects": rejects})
 
     def rejects(self, entry: Entry) -> Mapping[str, str]:
         """The shard's samples that could not be used, with the reasons."""
@@ -205,8 +167,3 @@ def read_images(entry: Entry, keys: Collection[str]) -> Iterator[Row]:
 
     for sample in read(entry.shard, set(keys)):
         yield {"key": sample.key, "image": sample.image}
-
-
-def _batches(items: Iterator[Row], size: int) -> Iterator[list[Row]]:
-    while batch := list(itertools.islice(items, size)):
-        yield batch

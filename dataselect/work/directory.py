@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any
 
 from dataselect.errors import DataselectError
 from dataselect.progress import Progress
 from dataselect.work.files import read_json, write_json
-from dataselect.work.locks import lock
+from dataselect.work.locks import lock, try_lock
 from dataselect.work.results import Result
 from dataselect.work.scratch import Scratch
 
@@ -29,11 +30,20 @@ class Work:
         self.path = Path(chosen).expanduser().absolute()
         if self.path.exists() and not self.path.is_dir():
             raise DataselectError(f"The work directory {self.path} is a file; give --work a folder.")
-        if self.exists and (found := read_json(self.path / MARKER)["format"]) > FORMAT:
+        if self.exists and (found := self._format()) > FORMAT:
             raise DataselectError(
                 f"The work directory {self.path} has format {found} and this release reads up to {FORMAT}; "
                 "upgrade dataselect or use another --work."
             )
+
+    def _format(self) -> int:
+        try:
+            return int(read_json(self.path / MARKER)["format"])
+        except (ValueError, KeyError, TypeError):
+            raise DataselectError(
+                f"{self.path / MARKER} names no format that this release knows; "
+                "upgrade dataselect or use another --work."
+            ) from None
 
     @property
     def exists(self) -> bool:
@@ -63,12 +73,19 @@ class Work:
     def finish(self, result: Result, summary: Mapping[str, Any]) -> None:
         write_json(self.folder(result) / DONE, {**result.description, "summary": summary})
 
-    def build(self, result: Result, make: Make, progress: Progress) -> Path:
-        """Lock, look again, make, mark as finished. Returns the result's folder."""
+    def build(self, result: Result, make: Make, progress: Progress, wait: bool = True) -> Path:
+        """Lock, look again, make, mark as finished. Returns the result's folder.
+
+        Without `wait`, a result that another run is making is left to it.
+        """
         if not self.has(result):
-            waiting = f"Waiting for another run that is at the same {result.stage}."
-            with lock(self.lock_file(result), lambda: progress.say(waiting)):
-                if not self.has(result):
+            file, waiting = (
+                self.lock_file(result),
+                f"Waiting for another run that is at the same {result.stage}.",
+            )
+            held = lock(file, lambda: progress.say(waiting)) if wait else try_lock(file)
+            with held or nullcontext():
+                if held and not self.has(result):
                     scratch = Scratch(self.folder(result))
                     self.finish(result, make(scratch))
                     scratch.discard_checkpoint()

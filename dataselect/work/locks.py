@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from dataselect.errors import DataselectError
+
 
 def try_lock(path: Path, shared: bool = False) -> IO[bytes] | None:
     """The lock, held until the returned file is closed; None if someone else has it."""
@@ -14,6 +16,12 @@ def try_lock(path: Path, shared: bool = False) -> IO[bytes] | None:
     except BlockingIOError:
         file.close()
         return None
+    except OSError as error:
+        file.close()
+        raise DataselectError(
+            f"The file system of {path.parent} gives no locks ({error.strerror}); "
+            "mount it with flock, or use another."
+        ) from None
     return file
 
 

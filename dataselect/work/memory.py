@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +50,11 @@ class Memory:
 
     def write(self, name: str, record: Mapping[str, Any]) -> None:
         path, record = self.folder / f"{name}.json", json.loads(json.dumps(record))
-        if path.exists() and read_json(path) == record:
-            os.utime(path)
-        else:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            write_json(path, record)
+        with suppress(FileNotFoundError, PermissionError):  # not there, or another user's
+            if read_json(path) == record:
+                return os.utime(path)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_json(path, record)
 
     def forget(self, name: str) -> None:
         (self.folder / f"{name}.json").unlink(missing_ok=True)

@@ -6,7 +6,7 @@ reason or the stage's columns.
 """
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -88,10 +88,10 @@ def list_column(lengths: Sequence[int] | np.ndarray, values: np.ndarray) -> pa.A
 
 
 class PartWriter:
-    """Collects one shard's rows, and writes a part whenever they are many or old."""
+    """Collects one shard's rows, and writes a part whenever they are many or old, if it `may_keep` them."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, may_keep: Callable[[], bool]) -> None:
+        self._folder, self._may_keep = folder, may_keep
         self._interval = checkpoint_seconds()
         self._start_part()
 
@@ -102,8 +102,11 @@ class PartWriter:
             self.flush()
 
     def flush(self) -> None:
-        if not self._rows:
-            return
+        if self._rows and self._may_keep():
+            self._write()
+        self._start_part()
+
+    def _write(self) -> None:
         keys = [row["key"] for row in self._rows]
         columns = {
             "key": pa.array(keys),
@@ -116,7 +119,6 @@ class PartWriter:
             pq.write_table(
                 pa.table(columns), path, compression="none", use_dictionary=False, write_statistics=False
             )
-        self._start_part()
 
     def _column(self, name: str, example: bytes | np.ndarray) -> pa.Array:
         values = [row.get(name, example[:0]) for row in self._rows]
