@@ -155,7 +155,12 @@ class Backbone:
 
     @classmethod
     def load(cls, spec: ModelSpec, device: torch.device) -> "Backbone":
-        tower, dtype = load_tower(spec), fast_dtype(device)
+        return cls.tuned(load_tower(spec), device)
+
+    @classmethod
+    def tuned(cls, tower: Tower, device: torch.device) -> "Backbone":
+        """Changes the tower's module in place."""
+        dtype = fast_dtype(device)
         tower.module.requires_grad_(False).to(device)
         _cast_weights(tower.module, dtype)
         return cls(tower, device, dtype)
