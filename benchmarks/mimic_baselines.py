@@ -9,7 +9,8 @@ import time
 import numpy as np
 import torch
 import torch.nn.functional as F
-from mimic_pools import CPU, Split, parser, print_header, print_row
+from common import parser, print_header, print_row
+from mimic_pools import CPU, Split
 from scipy.optimize import nnls
 
 from dataselect.mimic.batches import Batches, default_batch_size, even_runs, load_stored

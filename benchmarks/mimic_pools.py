@@ -1,6 +1,5 @@
 """The data sets with planted or real mistakes, as pools that the product reads."""
 
-import argparse
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -22,14 +21,8 @@ from dataselect.stages.run import open_run
 
 CPU = torch.device("cpu")
 FIELDS = ("shard", "key", "label", "label_name", "caption", "aggregate", "worst")
-
-
-def parser(description):
-    made = argparse.ArgumentParser(description=description)
-    made.add_argument("--data", type=Path, default=Path("../shared/data"))
-    made.add_argument("--work", type=Path, default=Path("dataselect-work"))
-    made.add_argument("--seeds", type=int, default=3)
-    return made
+CACHED = ("features", "text-features", "class-names")
+TRAINED = ("mimic-reference", "mimic-train", "mimic-votes")
 
 
 @cache
@@ -38,31 +31,39 @@ def scratch():
     return tempfile.TemporaryDirectory()
 
 
+@cache
+def borrowed(work):
+    """A work directory that shares only a model's outputs with `work`, so planted labels stay out of that."""
+    own = Path(tempfile.mkdtemp(dir=scratch().name))
+    for stage in CACHED:
+        (work / stage).mkdir(parents=True, exist_ok=True)
+        (own / stage).symlink_to((work / stage).resolve())
+    return own
+
+
 @dataclass(frozen=True)
 class Split:
-    """A copy of one split, so that the planted labels are never remembered for the original."""
-
     data: Path
-    work: Path
+    cache: Path
     name: str
     part: str = "train"
+    model: str = IMAGE_MODEL
 
-    @cached_property
+    @property
     def source(self):
-        folder = Path(scratch().name, self.name, self.part)
-        folder.mkdir(parents=True, exist_ok=True)
-        for shard in (self.data / self.name).glob(f"{self.part}-*"):
-            shutil.copy2(shard, folder)
-        return folder
+        return f"{self.data / self.name}/{self.part}-*"
+
+    @property
+    def work(self):
+        return borrowed(self.cache)
 
     @cached_property
     def _read(self):
         names = self.data / self.name / "classes.txt"
         options = {"work": self.work, "class_names": names if names.exists() else None}
-        with open_run(
-            "benchmark", self.source, {**options, "metadata": "", "label": "", "caption": ""}
-        ) as run:
-            features = image_features(run, ModelSpec.parse(IMAGE_MODEL), run.catalog.everything())
+        options |= {"metadata": "", "label": "", "caption": ""}
+        with open_run("benchmark", self.source, options) as run:
+            features = image_features(run, ModelSpec.parse(self.model), run.catalog.everything())
             run.make(features.step)
             return run.catalog.table(FIELDS), features.store.embeddings(np.zeros).astype(np.float32)
 
@@ -86,9 +87,13 @@ class Split:
         """`mimic-train` with `given` in place of the labels or captions. Labels may be masked, or text."""
         table = self._read[0].select(["shard", "key"]).append_column("given", pa.array(given))
         pq.write_table(table, path := Path(tempfile.mkdtemp(dir=scratch().name), "given.parquet"))
-        return dataselect.mimic_train(
-            self.source, work=self.work, metadata=path, on="key", **{role: "given"}, **settings
-        )
+        settings |= {"metadata": path, "on": "key", role: "given", "model": self.model}
+        return dataselect.mimic_train(self.source, work=self.work, **settings)
+
+    def forget(self):
+        """So that a timing is of work, and not of a look-up."""
+        for stage in TRAINED:
+            shutil.rmtree(self.work / stage, ignore_errors=True)
 
     def dropped(self, votes=None):
         """What `filter --mimic` leaves out after the last `train`."""
@@ -106,19 +111,3 @@ class Split:
 
 def f1(dropped, wrong):
     return 200 * (dropped & wrong).sum() / (dropped.sum() + wrong.sum())
-
-
-def print_header(*names):
-    print(f"| {' | '.join(names)} |\n{'|---' * len(names)}|", flush=True)
-
-
-def print_row(*cells):
-    """A list of figures is shown as its mean, and its range where it has one."""
-
-    def shown(cell):
-        if isinstance(cell, str):
-            return cell
-        low, high = np.min(cell), np.max(cell)
-        return f"{np.mean(cell):.1f}" + (f" ({low:.1f}–{high:.1f})" if high - low >= 0.05 else "")
-
-    print(f"| {' | '.join(map(shown, cells))} |", flush=True)

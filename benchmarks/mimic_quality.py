@@ -1,27 +1,30 @@
 """How well `filter --mimic` finds mistakes, beside cleanlab on the same features.
 
-python benchmarks/mimic_quality.py labels [SET…] | captions | paper | safety
+python benchmarks/mimic_quality.py labels|cost|paper|safety [SET…]
+python benchmarks/mimic_quality.py captions
 """
 
-import shutil
 import time
 import warnings
 
 import numpy as np
 import torch
-from mimic_pools import CPU, Split, f1, parser, print_header, print_row
+from common import parser, print_header, print_row
+from mimic_pools import CPU, Split, f1
 from threadpoolctl import threadpool_limits
 
 from dataselect.mimic.features import Standardiser
+from dataselect.mimic.settings import IMAGE_MODEL
 
 NOISES = {"cub": (0, 0.1, 0.5), "caltech": (0, 0.1, 0.5), "cifar10n": (0, "aggregate", "worst")}
 PENALTIES = (1e-3, 3e-3, 1e-2, 3e-2)  # scikit-learn's C
 PAPER_VOTES = "threshold,kmeans,gmm,topk"
 
 
-def timed(function, *arguments):
+def seconds(function, *arguments):
     started = time.process_time()
-    return function(*arguments), time.process_time() - started
+    function(*arguments)
+    return time.process_time() - started
 
 
 def cleanlab(vectors, labels, penalty):
@@ -45,59 +48,46 @@ def result(dropped, wrong):
     return f1(dropped, wrong) if wrong.any() else 100 * dropped.mean()
 
 
-def forget_results(work):
-    """So that a repeated benchmark times work, and not a look-up. Features stay."""
-    for stage in ("mimic-reference", "mimic-train", "mimic-votes"):
-        shutil.rmtree(work / stage, ignore_errors=True)
+def splits(options, part="train"):
+    return [Split(options.data, options.work, name, part, options.model) for name in options.sets]
 
 
 def labels(options):
-    print_header(
-        "set", "noise", "wrong", "estimated", "ours", "cleanlab", "C", "ours, s", "cleanlab, s", "one C, s"
-    )
-    for name in options.sets:
-        split = Split(options.data, options.work, name)
-        split.train(split.labels(0.3, 0))  # imports and class names, which no timing should pay for
-        split.dropped()
-        for noise in NOISES[name]:
-            forget_results(options.work)
+    print_header("set", "noise", "wrong, %", "estimated, %", "ours", "cleanlab", "its C")
+    for split in splits(options):
+        for noise in NOISES[split.name]:
             compare(split, noise, options.seeds)
 
 
 def compare(split, noise, seeds):
     """cleanlab's probe gets the penalty that does best on the first seed, judged by the true labels."""
     truth, first = split.column("label"), split.labels(noise, 0)
-    tried = {penalty: timed(cleanlab, split.vectors, first, penalty) for penalty in PENALTIES}
-    penalty = (max if noise else min)(tried, key=lambda each: result(tried[each][0], first != truth))
+    tried = {penalty: cleanlab(split.vectors, first, penalty) for penalty in PENALTIES}
+    penalty = (max if noise else min)(tried, key=lambda each: result(tried[each], first != truth))
     rows = []
     for seed in range(seeds):
         given = split.labels(noise, seed)
-        (outcome, dropped), seconds = timed(lambda: (split.train(given, seed=seed), split.dropped()))  # noqa: B023
-        theirs = tried[penalty][0] if (given == first).all() else cleanlab(split.vectors, given, penalty)
-        wrong = given != truth
+        estimate, wrong = split.train(given, seed=seed).summary["estimated_noise"], given != truth
+        theirs = tried[penalty] if (given == first).all() else cleanlab(split.vectors, given, penalty)
         rows.append(
-            (
-                100 * wrong.mean(),
-                100 * outcome.summary["estimated_noise"],
-                result(dropped, wrong),
-                result(theirs, wrong),
-                seconds,
-            )
+            (100 * wrong.mean(), 100 * estimate, result(split.dropped(), wrong), result(theirs, wrong))
         )
-    wrong, estimated, ours, theirs, seconds = np.transpose(rows)
-    tuning = sum(spent for _, spent in tried.values())
-    print_row(
-        split.name,
-        str(noise),
-        wrong.mean(),
-        estimated.mean(),
-        ours,
-        theirs,
-        f"{penalty:g}",
-        seconds.mean(),
-        tuning,
-        tried[penalty][1],
-    )
+    wrong, estimated, ours, theirs = np.transpose(rows)
+    print_row(split.name, str(noise), wrong.mean(), estimated.mean(), ours, theirs, f"{penalty:g}")
+
+
+def cost(options):
+    """From cached features to the verdict. The first turn only pays for imports and class names."""
+    print_header("set", "ours, s", "cleanlab, one C, s", "ratio", "cleanlab, every C, s", "ratio")
+    for split in splits(options):
+        given, turns = split.labels(NOISES[split.name][1], 0), []
+        for _ in range(options.seeds + 1):
+            split.forget()
+            turns.append(seconds(lambda: (split.train(given), split.dropped())))  # noqa: B023
+        cleanlab(split.vectors[:200], np.arange(200) % 2, 1.0)
+        ours, theirs = np.median(turns[1:]), [seconds(cleanlab, split.vectors, given, c) for c in PENALTIES]
+        cells = ((f"{time:.2f}", f"{time / ours:.1f}×") for time in (np.median(theirs), sum(theirs)))
+        print_row(split.name, f"{ours:.2f}", *(cell for pair in cells for cell in pair))
 
 
 def captions(options):
@@ -120,8 +110,7 @@ def paper(options):
     """The reference is trained on the same images with their true labels."""
     print_header("set", "noise", "F1", "F1, the paper's votes alone", "accuracy", "accuracy, uniform weights")
     quality, retention = [], []
-    for name in options.sets:
-        split, test = (Split(options.data, options.work, name, part) for part in ("train", "test"))
+    for split, test in zip(splits(options), splits(options, "test"), strict=True):
         for noise in (0, 0.2, 0.4, 0.5, 0.6):
             rows = []
             for seed in range(options.seeds if noise >= 0.4 else 1):
@@ -137,7 +126,7 @@ def paper(options):
                 )
                 quality.append(1 - wrong.mean())
                 retention.append(1 - dropped.mean())
-            print_row(name, str(noise), *np.transpose(rows))
+            print_row(split.name, str(noise), *np.transpose(rows))
     print(
         f"Pearson, retention and quality: {np.corrcoef(quality, retention)[0, 1]:.4f} in {len(quality)} pools"
     )
@@ -162,8 +151,7 @@ def stressed(split, case, noise, seed):
 
 def safety(options):
     print_header("set", "case", "noise", "F1, or % lost", "% of the right samples at risk that are kept")
-    for name in options.sets:
-        split = Split(options.data, options.work, name)
+    for split in splits(options):
         for case in ("no names", "misleading names", "rare classes"):
             for noise in (0, 0.1):
                 rows = []
@@ -172,14 +160,15 @@ def safety(options):
                     split.train(given, seed=seed, class_names="")
                     dropped = split.dropped()[present]
                     rows.append((result(dropped, ~right), 100 * (~dropped)[right & at_risk].mean()))
-                print_row(name, case, str(noise), *np.transpose(rows))
+                print_row(split.name, case, str(noise), *np.transpose(rows))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (labels, captions, paper, safety)}
+    parts = {part.__name__: part for part in (labels, cost, captions, paper, safety)}
     arguments = parser(__doc__)
     arguments.add_argument("part", choices=parts)
     arguments.add_argument("sets", nargs="*", default=list(NOISES))
+    arguments.add_argument("--model", default=IMAGE_MODEL)
     options = arguments.parse_args()
     torch.set_num_threads(1)
     with threadpool_limits(1):

@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 import torch
-from mimic_pools import print_header, print_row
+from common import print_header, print_row
 from torch.func import functional_call, grad, vmap
 
 from dataselect.mimic.batches import Batch, Batches
