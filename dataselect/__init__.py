@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from dataselect.stages.clean import clean as clean
     from dataselect.stages.demo import demo as demo
     from dataselect.stages.encode import encode as encode
+    from dataselect.stages.evaluate import evaluate as evaluate
     from dataselect.stages.extract import extract as extract
     from dataselect.stages.filter import filter as filter
     from dataselect.stages.mimic_train import mimic_train as mimic_train
     from dataselect.stages.options import Outcome as Outcome
     from dataselect.stages.rank import rank as rank
+    from dataselect.stages.report import report as report
     from dataselect.stages.status import status as status
     from dataselect.stages.train_sae import train_sae as train_sae
 
@@ -33,12 +35,14 @@ _HOMES = {
     "clean": "stages.clean",
     "demo": "stages.demo",
     "encode": "stages.encode",
+    "evaluate": "stages.evaluate",
     "extract": "stages.extract",
     "filter": "stages.filter",
     "mimic_train": "stages.mimic_train",
     "open_subset": "manifests.subset",
     "rank": "stages.rank",
     "read_manifest": "manifests.formats",
+    "report": "stages.report",
     "status": "stages.status",
     "train_sae": "stages.train_sae",
 }

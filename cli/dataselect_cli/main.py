@@ -11,10 +11,12 @@ from dataselect_cli import (
     clean,
     demo,
     encode,
+    evaluate,
     extract,
     filter,
     mimic_train,
     rank,
+    report,
     status,
     train_sae,
 )
@@ -28,6 +30,8 @@ app = typer.Typer(
 for function in (
     rank.rank,
     filter.filter,
+    evaluate.evaluate,
+    report.report,
     mimic_train.mimic_train,
     extract.extract,
     train_sae.train_sae,
