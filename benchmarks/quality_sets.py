@@ -9,9 +9,12 @@ import numpy as np
 from quality_spurious import write_spurious
 
 import dataselect
+from dataselect.arrays import Concepts
 from dataselect.model_names import ModelSpec
 from dataselect.stages.choosing import Scope
+from dataselect.stages.encode import Encoded
 from dataselect.stages.features import image_features
+from dataselect.stages.recipe import Recipe
 from dataselect.stages.run import open_run
 
 NAMES = ("cub", "caltech", "cifar10n", "spurious")
@@ -37,6 +40,13 @@ class Split:
             run.make(features.step)
             assert features.store.usable.all()
             return features.store.embeddings(np.zeros).astype(np.float32)
+
+    def encoded(self) -> tuple[Concepts, np.ndarray]:
+        """The concepts and embeddings that rankings now use."""
+        with open_run("quality", self.source, {"work": self.work}) as run:
+            encoded = Encoded.describe(run, Recipe.remembered(run), Scope().candidates(run))
+            run.make(encoded.step)
+            return encoded.concepts(np.zeros), encoded.store.embeddings(np.zeros).astype(np.float32)
 
     def prepare(self, backbone: str, seed: int) -> None:
         """Later rankings use this backbone, and an SAE trained with this seed."""

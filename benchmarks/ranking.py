@@ -1,61 +1,39 @@
-"""The greedy's speed beside the published lazy greedy and apricot, on one thread and in one run.
+"""The greedy's speed beside its peers, on one thread and in one run.
 
-    python benchmarks/ranking.py --work DIR
+    python benchmarks/ranking.py --rows 100000 --peers published
+    python benchmarks/ranking.py --rows 20000 --peers apricot submodlib    # pip install submodlib-py
+    python benchmarks/ranking.py --rows 1000000 --peers --cap 2            # gigabytes of private memory
 
-The rows are mixtures of two real Caltech images' concepts and embeddings, thinned and perturbed.
+The objective is the paper's at β = 0, which every peer has. A peer stops at 30 %; we make the whole order.
+Times are CPU seconds, without loading, graphs, or converting to a peer's format.
 """
 
 import heapq
-import math
+import resource
 import time
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numba
 import numpy as np
-import torch
-from common import parser
+from common import parser, print_header, print_row
 from quality_sets import splits
-from scipy.sparse import csr_array, csr_matrix, vstack
+from ranking_rows import mixtures
+from scipy.sparse import csr_matrix
 
-from dataselect.arrays import Concepts
-from dataselect.graph.build import build_graph
-from dataselect.graph.settings import GraphSettings
-from dataselect.progress import Silent
 from dataselect.ranking.order import rank_samples
 from dataselect.ranking.settings import PAPER_RANK, RankSettings
+from dataselect.work.scratch import allocate
 
 RATIO = 0.3
-PLAIN = replace(RankSettings(**PAPER_RANK), beta=0)
-
-
-def as_matrix(x: Concepts) -> csr_array:
-    return csr_array((x.values, x.latents.astype(np.int32), x.offsets), (len(x), x.width))
-
-
-def mixtures(real: Concepts, embeddings: np.ndarray, count: int) -> tuple[Concepts, np.ndarray]:
-    random, matrix, blocks = np.random.default_rng(0), as_matrix(real), []
-    parents, shares = random.integers(len(real), size=(2, count)), random.uniform(0.5, 0.8, count)
-
-    def thinned(rows: np.ndarray, kept: np.ndarray) -> csr_array:
-        part = matrix[rows]
-        part.data *= random.random(part.nnz) < np.repeat(kept, np.diff(part.indptr))
-        part.data *= np.exp(0.2 * random.standard_normal(part.nnz, np.float32))
-        return part
-
-    for span in np.array_split(np.arange(count), math.ceil(count / 2000)):
-        blocks.append(
-            thinned(parents[0, span], shares[span]).maximum(thinned(parents[1, span], 1 - shares[span]))
-        )
-    x = vstack(blocks, "csr")
-    mixed = shares[:, None] * embeddings[parents[0]] + (1 - shares[:, None]) * embeddings[parents[1]]
-    return Concepts(x.indptr.astype(np.int64), x.indices.astype(np.uint16), x.data, real.width), mixed.astype(
-        np.float16
-    )
+OURS = {
+    "ours, same objective": replace(RankSettings(**PAPER_RANK), beta=0),
+    "ours, default": RankSettings(per_class=False),
+}
 
 
 @numba.njit
-def published(offsets, latents, values, width, picks):
+def lazy_greedy(offsets, latents, values, width, picks):
     """The paper's recipe: a heap of old gains, one log1p per non-zero, mass in float64."""
     mass, order = np.zeros(width), np.empty(picks, np.int64)
     heap = [(-np.inf, row) for row in range(len(offsets) - 1)]
@@ -75,62 +53,79 @@ def published(offsets, latents, values, width, picks):
     return order
 
 
-def apricot(x: Concepts, picks: int) -> np.ndarray:
+def published(x, picks):
+    lazy_greedy(x.offsets[:3], x.latents, x.values, x.width, 1)  # compile
+    return partial(lazy_greedy, x.offsets, x.latents, x.values, x.width, picks)
+
+
+def apricot(x, picks):
+    """It compiles on every fit, so that is part of its time."""
     from apricot import FeatureBasedSelection
 
     matrix = csr_matrix((x.values.astype(np.float64), x.latents.astype(np.int32), x.offsets.astype(np.int32)))
-    return FeatureBasedSelection(picks, concave_func="log", optimizer="lazy").fit(matrix).ranking
+    return lambda: FeatureBasedSelection(picks, concave_func="log").fit(matrix).ranking
 
 
-def timed(run: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
+def submodlib(x, picks):
+    """Its C++ class: the Python one rescales the features, which is another objective."""
+    from submodlib_cpp import FeatureBased
+
+    spans = map(slice, x.offsets, x.offsets[1:])
+    rows = [list(zip(x.latents[span].tolist(), x.values[span].tolist(), strict=True)) for span in spans]
+    function = FeatureBased(len(x), FeatureBased.logarithmic, rows, x.width, [1] * x.width)
+    options = (False, False, 0.1, False, False, [], False)  # its defaults, without the progress bar
+    return lambda: np.array([row for row, _ in function.maximize("LazyGreedy", picks, *options)])
+
+
+PEERS = {"published": published, "apricot": apricot, "submodlib": submodlib}
+
+
+def timed(run):
     start = time.process_time()
     return run(), time.process_time() - start
 
 
-def compare(
-    x: Concepts, embeddings: np.ndarray, peer_name: str, peer: Callable[[Concepts, int], np.ndarray]
-) -> None:
-    """The peer stops at 30 %, and we always make the whole order. Graphs are not timed."""
-    picks, matrix = int(RATIO * len(x)), as_matrix(x)
-    graph, _ = build_graph(embeddings, None, GraphSettings(), torch.device("cpu"), 2, Silent())
-
-    def value(order: np.ndarray) -> float:
-        return np.log1p(matrix[order[:picks]].astype(np.float64).sum(0)).sum()
-
-    theirs, their_time = timed(lambda: peer(x, picks))
-    ours, our_time = timed(lambda: rank_samples(PLAIN, len(x), concepts=x).order)
-    _, default_time = timed(
-        lambda: rank_samples(RankSettings(per_class=False), len(x), concepts=x, graph=graph).order
-    )
-    random = value(np.random.default_rng(0).permutation(len(x)))
-    print(f"{len(x):,} rows, {matrix.nnz / len(x):.0f} non-zeros each; {peer_name}: {their_time:.1f} s")
-    print(
-        f"  same objective: {our_time:.1f} s ({their_time / our_time:.1f}x), "
-        f"{(value(ours) - random) / (value(theirs) - random):.3%} of its gain over random"
-    )
-    print(f"  default settings: {default_time:.1f} s ({their_time / default_time:.1f}x)", flush=True)
+def objective(x, rows):
+    mass = np.zeros(x.width)
+    for row in rows:
+        span = slice(x.offsets[row], x.offsets[row + 1])
+        mass[x.latents[span]] += x.values[span]
+    return np.log1p(mass).sum()
 
 
-def main() -> None:
+def run_ours(x, graph, mapped):
+    def order(settings):
+        return rank_samples(settings, len(x), concepts=x, graph=graph, allocate=mapped).order
+
+    return {name: timed(partial(order, settings)) for name, settings in OURS.items()}
+
+
+def compare(x, graph, peers, mapped):
+    picks, ours = int(RATIO * len(x)), run_ours(x, graph, mapped)
+    print(f"{len(x):,} rows of {x.offsets[-1] / len(x):.0f} non-zeros")
+    print(*(f"{name}: {seconds:.2f} s" for name, (_, seconds) in ours.items()), sep="\n", flush=True)
+    random, reached = objective(x, range(picks)), objective(x, ours["ours, same objective"][0][:picks])
+    if peers:
+        print_header("peer", "seconds", *ours, "our share of its gain over random")
+    for peer in peers:
+        order, seconds = timed(PEERS[peer](x, picks))
+        ratios = (f"{seconds / our_seconds:.1f}×" for _, our_seconds in ours.values())
+        print_row(peer, seconds, *ratios, f"{(reached - random) / (objective(x, order) - random):.3%}")
+
+
+def main():
     options = parser(__doc__)
     options.add_argument("--rows", type=int, default=100_000)
-    options.add_argument("--apricot-rows", type=int, default=20_000)
+    options.add_argument("--peers", nargs="*", choices=PEERS, default=["published"])
+    options.add_argument("--cap", type=float, help="on private memory, in GB (Linux)")
     arguments = options.parse_args()
-    train, _ = splits("caltech", arguments.data, arguments.work)
-    train.prepare("dinov2-small", 0)
-    real = train.concepts(), train.features("dinov2-small")
-
-    def paper(x: Concepts, picks: int) -> np.ndarray:
-        return published(x.offsets, x.latents, x.values, x.width, picks)
-
-    # Compile first. apricot compiles on every call, so for it that is part of the time.
-    x, embeddings = mixtures(*real, 200)
-    graph, _ = build_graph(embeddings, None, GraphSettings(), torch.device("cpu"), 1, Silent())
-    paper(x, 2)
-    for settings in (PLAIN, RankSettings(per_class=False)):
-        rank_samples(settings, len(x), concepts=x, graph=graph)
-    compare(*mixtures(*real, arguments.apricot_rows), "apricot", apricot)
-    compare(*mixtures(*real, arguments.rows), "published lazy greedy", paper)
+    real = splits("cub", arguments.data, arguments.work)[0].encoded()
+    mapped = partial(allocate, arguments.work)
+    run_ours(*mixtures(*real, 10_001), mapped)  # compile
+    pool = mixtures(*real, arguments.rows, mapped)
+    if arguments.cap:
+        resource.setrlimit(resource.RLIMIT_DATA, (int(arguments.cap * 1e9),) * 2)
+    compare(*pool, arguments.peers, mapped)
 
 
 if __name__ == "__main__":

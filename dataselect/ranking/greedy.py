@@ -18,11 +18,11 @@ from dataselect.ranking.objectives import Objective, add, gain
 EVALUATIONS_PER_CALL = 50_000
 """Kernels return to Python this often, for progress, checkpoints and Ctrl-C."""
 
-EXACT_ROWS = 20_000
+EXACT_ROWS = 10_000
 """In larger classes, coverage's old bounds are discounted: see `_discount`."""
 
-DISCOUNT_POWER = 0.85
-DISCOUNT_GROWTH = 0.02  # the bounds are discounted each time the set has grown by this share
+DISCOUNT_POWER = 0.93
+DISCOUNT_GROWTH = 0.005  # the bounds are discounted each time the set has grown by this share
 WATCHED_SAMPLES = 64
 
 
@@ -43,7 +43,7 @@ class State(NamedTuple):
     bounds: np.ndarray  # float64 [2 × samples]: each objective's heap; −inf for a sample that is taken
     queue: np.ndarray  # int64 [2 × samples]: whose bounds those are
     done: np.ndarray  # int64 [1]
-    level: np.ndarray  # float64 [1]: the watched samples' gain at the last discount
+    unit: np.ndarray  # float64 [1]: the first objective's bounds are multiples of this
 
     @classmethod
     def zeros(cls, count: int, classes: int) -> "State":
@@ -60,7 +60,7 @@ class State(NamedTuple):
 
     def begin(self, chosen: np.ndarray) -> None:
         """Set zeroed arrays to start after the `chosen` samples."""
-        self.order[: len(chosen)], self.done[0] = chosen, len(chosen)
+        self.order[: len(chosen)], self.done[0], self.unit[0] = chosen, len(chosen), 1
         self.bounds[:], self.queue[:] = np.inf, np.tile(np.arange(len(self.order)), 2)
 
 
@@ -72,7 +72,10 @@ def lazy_greedy(turns: Turns, state: State) -> Iterator[None]:
             _add_all(objective, chosen)
     taken = np.zeros(count, bool)
     taken[chosen] = True
-    for stop in _milestones(count) if turns.falls_evenly and count > EXACT_ROWS else [count]:
+    discounted = turns.falls_evenly and count > EXACT_ROWS
+    if discounted and state.bounds[:count].min() == np.inf:  # nothing is scored yet
+        _discount(turns.first, state)
+    for stop in _milestones(count) if discounted else [count]:
         while state.done[0] < stop:
             _pick(turns.first, turns.second, turns.second_picks, state, taken, stop, EVALUATIONS_PER_CALL)
             if state.done[0] == stop < count:
@@ -81,7 +84,7 @@ def lazy_greedy(turns: Turns, state: State) -> Iterator[None]:
 
 
 def _milestones(count: int) -> Iterator[int]:
-    picks = WATCHED_SAMPLES
+    picks = 1
     while picks < count:
         yield picks
         picks += max(1, int(DISCOUNT_GROWTH * picks))
@@ -95,11 +98,8 @@ def _discount(objective: Objective, state: State) -> None:
     learn that its own gain has fallen as much. This foresees that, at the price of seeing late the odd
     sample whose gain has held up.
     """
-    count = len(state.order)
-    level = _total_gain(objective, np.linspace(0, count - 1, WATCHED_SAMPLES).astype(np.int64))
-    if 0 < level < state.level[0]:
-        state.bounds[:count] *= (level / state.level[0]) ** DISCOUNT_POWER
-    state.level[0] = level
+    watched = np.arange(WATCHED_SAMPLES) * len(state.order) // WATCHED_SAMPLES
+    state.unit[0] = _total_gain(objective, watched) ** DISCOUNT_POWER or state.unit[0]
 
 
 def _objective_kernel(function: Callable[..., Any]) -> Any:
@@ -133,7 +133,7 @@ def _pick(
     stop: int,
     evaluations: int,
 ) -> None:
-    order, gains, bounds, queue, done, _ = state
+    order, gains, bounds, queue, done, unit = state
     for _ in range(evaluations):
         if done[0] == stop:
             break
@@ -146,7 +146,8 @@ def _pick(
             fresh = gain(second, sample)
         else:
             fresh = gain(first, sample)
-        if _sink_top(bounds[top : top + len(order)], queue[top : top + len(order)], fresh) == 0:
+        bound = fresh if seconds else fresh / unit[0]
+        if _sink_top(bounds[top : top + len(order)], queue[top : top + len(order)], bound) == 0:
             order[done[0]], gains[done[0]], taken[sample] = sample, fresh, True
             done[0] += 1
             add(first, sample)
