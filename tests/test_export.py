@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 import pytest
 from braceexpand import braceexpand
 from PIL import Image
+from pool_files import put_parquet
 
 from dataselect.errors import DataselectError, UsageError
 from dataselect.manifests import export, spools, staging
@@ -27,6 +28,7 @@ from dataselect.manifests.formats import Export, check_output, read_manifest, wr
 from dataselect.manifests.model import Manifest, ShardMark
 from dataselect.manifests.subset import open_subset
 from dataselect.pool.catalog import write_catalog
+from dataselect.pool.class_names import read_class_names
 from dataselect.pool.index import index_shard, write_index
 from dataselect.pool.model import Annotations
 from dataselect.pool.sources import scan
@@ -257,6 +259,18 @@ def test_folders_get_the_class_numbers_of_the_whole_pool(tmp_path, monkeypatch):
     assert {(sample["jpg"], sample["cls"]) for sample in written} == {(jpeg((2, n)), b"2") for n in range(8)}
     assert (tmp_path / "out/classes.txt").read_text() == "ant\nbee\ncat\n"
     assert [sample["label.txt"] for sample in open_subset(cats)] == [b"cat"] * 8
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [([0, 1, 2], ["ant", "bee", "cat"]), ([0, 2, 2], ["ant", "bee", "cat"]), ([0, 1], ["1 euro", "2 euro"])],
+)
+def test_the_names_of_numbered_classes_go_with_the_shards(tmp_path, labels, names):
+    columns = {"image": [jpeg(n) for n in range(len(labels))], "label": labels}
+    put_parquet(tmp_path / "pool/0.parquet", columns, names={"label": names})
+    manifest, options = whole(tmp_path / "pool")
+    write_manifest(manifest, f"{tmp_path}/out/", options)
+    assert read_class_names(f"{tmp_path}/out/classes.txt") == {str(label): names[label] for label in labels}
 
 
 def test_open_clip_trains_on_an_export_of_parquet(tmp_path, old_webdataset):

@@ -26,11 +26,12 @@ from dataselect.manifests.places import local_path
 from dataselect.manifests.spools import Spools, tar_blocks
 from dataselect.manifests.staging import RECORD, SIZES, Staging, staged
 from dataselect.manifests.text import write_delimited
+from dataselect.pool.class_names import NUMBERED
 from dataselect.pool.urls import redact
 from dataselect.progress import Progress
 from dataselect.threads import ordered_map
 
-ANNOTATIONS = ("shard", "key", "uid", "label", "caption")
+ANNOTATIONS = ("shard", "key", "uid", "label", "label_name", "caption")
 KEYS = "keys.csv"
 CLASSES = "classes.txt"
 LOCAL_WRITERS = 2  # one copies while the other waits for the disk
@@ -42,13 +43,13 @@ class Layout:
 
     manifest: Manifest
     picks: list[Picks]
-    classes: list[str]
+    classes: dict[int, str]  # names, by `cls`
     positions: np.ndarray  # in the shuffle, by row of the manifest
     sizes: dict[str, int]  # samples, by new shard
 
     @cached_property
     def class_numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.classes)}
+        return {name: number for number, name in self.classes.items()}
 
     def refuse_lost(self, lengths: np.ndarray) -> None:
         """`lengths` holds the bytes that were found for each position."""
@@ -91,7 +92,7 @@ def publish(layout: Layout, place: str, export: Export, write_shards: Callable[[
     return f"{str(local_path(place) or redact(place)).rstrip('/')}/{{{first}..{last}}}.tar"
 
 
-def _annotate(manifest: Manifest, catalog: Path | None) -> tuple[Manifest, pa.Table, list[str]]:
+def _annotate(manifest: Manifest, catalog: Path | None) -> tuple[Manifest, pa.Table, dict[int, str]]:
     """The manifest's rows that are in the pool, their labels and captions, and the pool's classes."""
     if catalog is None:
         return manifest, manifest.table, _classes(manifest.table)
@@ -102,11 +103,26 @@ def _annotate(manifest: Manifest, catalog: Path | None) -> tuple[Manifest, pa.Ta
     return manifest, widened(pool).take(from_numpy(found.rows)), _classes(pool)
 
 
-def _classes(table: pa.Table) -> list[str]:
+def _classes(table: pa.Table) -> dict[int, str]:
     """`cls` holds a number. Counting over the whole pool gives every export of it the same ones."""
-    if "label" not in table.column_names or not is_text(table["label"].type):
-        return []
-    return sorted(table["label"].drop_null().unique().to_pylist())
+    if "label" not in table.column_names:
+        return {}
+    labels = table["label"].drop_null().unique().sort()
+    if is_text(labels.type):
+        return dict(enumerate(labels.to_pylist()))
+    if "label_name" not in table.column_names:
+        return {}
+    names = widened(table.select(["label_name"]))[0].take(pc.index_in(labels, table["label"]))
+    return {
+        label: name or str(label) for label, name in zip(labels.to_pylist(), names.to_pylist(), strict=True)
+    }
+
+
+def _class_lines(classes: dict[int, str]) -> str:
+    """As `--class-names` reads them: numbered if there are gaps, or a name starts with a number."""
+    plain = list(classes) == list(range(len(classes))) and not any(map(NUMBERED.fullmatch, classes.values()))
+    lines = (name if plain else f"{number}: {name}" for number, name in classes.items())
+    return "".join(f"{' '.join(line.splitlines())}\n" for line in lines)
 
 
 def _sizes(samples: int, shard_size: int) -> dict[str, int]:
@@ -158,11 +174,11 @@ def _add_keys(
 
 
 def _add_notes(
-    staging: Staging, manifest: Manifest, sizes: dict[str, int], classes: list[str], seed: int
+    staging: Staging, manifest: Manifest, sizes: dict[str, int], classes: dict[int, str], seed: int
 ) -> None:
     notes = {SIZES: json.dumps(sizes, indent=1)}
     if classes:
-        notes[CLASSES] = "".join(f"{' '.join(name.splitlines())}\n" for name in classes)
+        notes[CLASSES] = _class_lines(classes)
     about = {"version": VERSION, "root": manifest.root, "recipe": dict(manifest.recipe), "seed": seed}
     notes[RECORD] = json.dumps({**about, "files": [*sizes, KEYS, *notes]}, indent=1, default=str)
     for name, text in notes.items():

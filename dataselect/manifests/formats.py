@@ -59,14 +59,14 @@ def check_output(path: str, root: str | None = None) -> None:
         )
     with explained("write", path):
         if local := local_path(path):
-            _check_writable(local, path)
+            check_writable(local, path)
         if is_export(path):
             from dataselect.manifests.staging import check_folder
 
             check_folder(path, root)
 
 
-def _check_writable(local: Path, path: str) -> None:
+def check_writable(local: Path, path: str) -> None:
     if local.exists() and local.is_dir() != is_export(path):
         kind = "folder" if local.is_dir() else "file"
         raise DataselectError(f"Cannot write {path}, because it is a {kind}: give -o another name.")

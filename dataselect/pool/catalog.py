@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -36,7 +37,7 @@ def write_catalog(
         fields.joins = join_all(annotations.metadata, annotations.on, fields.text, scratch)
         plan = _Plan(fields, annotations)
         tally = _Tally(plan.schema)
-        with pq.ParquetWriter(path, plan.schema) as writer:
+        with pq.ParquetWriter(path, plan.schema, **_for_fast_reading(plan.schema)) as writer:
             for layout, batch in fields.batches():
                 rows = plan.rows(layout, batch)
                 writer.write_batch(rows)
@@ -50,6 +51,15 @@ def write_catalog(
         digests=tally.digests(),
         notes=(*(note for join in fields.joins for note in join.notes), *_notes(plan, tally)),
     )
+
+
+def _for_fast_reading(schema: pa.Schema) -> dict[str, Any]:
+    """Keys, uids and captions do not repeat, and hashes do not compress. No reader skips by statistics."""
+    return {
+        "use_dictionary": [name for name in schema.names if name not in ("key", "uid", "caption")],
+        "compression": {name: "none" if name == "uid" else "lz4" for name in schema.names},
+        "write_statistics": False,
+    }
 
 
 class _Role:

@@ -4,16 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dataselect.manifests.columns import from_numpy, to_numpy
-from dataselect.manifests.model import ShardMark
+from dataselect.manifests.columns import to_numpy
+from dataselect.manifests.model import Manifest, ShardMark
+from dataselect.manifests.rows import read_rows
 from dataselect.pool.model import Shard
 from dataselect.work.results import Result, digest
+
+if TYPE_CHECKING:
+    from dataselect.manifests.matching import Match
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,25 @@ class Catalog:
     def table(self, columns: Sequence[str]) -> pa.Table:
         """Those of `columns` that the pool has."""
         return pq.ParquetFile(self.path).read([name for name in columns if name in self.columns])
+
+    def take(self, columns: Sequence[str], rows: np.ndarray) -> pa.Table:
+        """`table`, for some rows in the order given."""
+        assert self.path is not None
+        return read_rows(self.path, [name for name in columns if name in self.columns], rows)
+
+    def match(self, manifest: Manifest, root: str) -> "Match":
+        """Remembered, since a run may ask twice."""
+        from dataselect.manifests.matching import match
+
+        if id(manifest) not in self._matches:
+            names = self.table(["shard", "key"] if manifest.has_keys else ["shard", "key", "uid"])
+            self._matches[id(manifest)] = manifest, match(manifest, names, self.marks, root)
+        return self._matches[id(manifest)][1]
+
+    @cached_property
+    def _matches(self) -> dict[int, tuple[Manifest, "Match"]]:
+        """Each holds its manifest, so that no other takes its id."""
+        return {}
 
     def digest(self, column: str) -> str | None:
         """Of the contents of `label` or `caption`; None if the pool has none."""
@@ -104,8 +127,8 @@ class Selection:
 
     def table(self, columns: Sequence[str]) -> pa.Table:
         """The selected samples' values, in those of `columns` that the pool has."""
-        table = self.catalog.table(columns)
-        return table if len(self) == table.num_rows else table.take(from_numpy(self.rows))
+        catalog = self.catalog
+        return catalog.table(columns) if len(self) == len(catalog) else catalog.take(columns, self.rows)
 
     @cached_property
     def classes_digest(self) -> str | None:

@@ -47,11 +47,9 @@ def check_destination(output: PathLike | None, run: Run | None = None) -> None:
 
 def find_rows(run: Run, manifest: Manifest, option: str) -> np.ndarray:
     """The catalog rows that a manifest names, in its order."""
-    from dataselect.manifests.matching import match
-
     if run.catalog.path is None:  # a dry run, which only needs a size
         return np.arange(min(len(manifest), len(run.catalog)))
-    found = match(manifest, run.catalog.table(["shard", "key", "uid"]), run.catalog.marks, run.pool.root)
+    found = run.catalog.match(manifest, run.pool.root)
     if found.unmatched:
         if option == "--keep":
             _refuse_pending(run, manifest)
@@ -107,7 +105,7 @@ def make_manifest(
     run: Run, rows: np.ndarray, scores: Mapping[str, np.ndarray], recipe: Mapping[str, Any]
 ) -> Manifest:
     """The manifest of some catalog rows, best first, with a value per row in each of `scores`."""
-    known = run.catalog.table(["shard", "key", "uid", "label"]).take(from_numpy(rows))
+    known = run.catalog.take(["shard", "key", "uid", "label"], rows)
     columns = {name: known[name] for name in known.column_names}
     columns |= {name: from_numpy(values) for name, values in scores.items()}
     names = [name for name in COLUMNS if name in columns]

@@ -10,8 +10,8 @@ from dataselect.errors import UsageError, counted
 from dataselect.manifests.budget import Budget
 from dataselect.manifests.columns import from_numpy
 from dataselect.manifests.formats import NUMBERS, SHARD_SIZE, Export, is_export
-from dataselect.manifests.matching import match
 from dataselect.manifests.model import Manifest
+from dataselect.manifests.rows import stable_order
 from dataselect.manifests.where import Where
 from dataselect.mimic.settings import VOTERS, parse_votes
 from dataselect.stages.choosing import Scope, check_destination, deliver, make_manifest
@@ -113,11 +113,11 @@ def _start(run: Run, scope: Scope) -> Sieve:
 def _follow(sieve: Sieve, within: Manifest) -> np.ndarray:
     """Take over the order and the scores of a manifest. Returns the catalog rows that it names."""
     run = sieve.run
-    found = match(within, run.catalog.table(["shard", "key", "uid"]), run.catalog.marks, run.pool.root)
+    found = run.catalog.match(within, run.pool.root)
     places = np.zeros(len(run.catalog), np.int64)
     places[found.rows] = found.positions
     places = places[sieve.candidates.rows]
-    sieve.order = np.argsort(places, kind="stable")
+    sieve.order = stable_order(places)
     for name in NUMBERS.keys() & within.table.column_names:
         sieve.scores[name] = within.table[name].take(from_numpy(places))
     # A list of uids is sorted by chance, and a plain `--where` leaves the pool's order: neither is a ranking.

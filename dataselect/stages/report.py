@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from dataselect.errors import DataselectError, UsageError, counted
-from dataselect.manifests.formats import _check_writable, piped_path, read_manifest
+from dataselect.manifests.formats import check_writable, piped_path, read_manifest
 from dataselect.manifests.model import Manifest
 from dataselect.manifests.places import ending, explained, local_path, publishing
 from dataselect.pool.urls import redact, split_name
@@ -62,7 +62,7 @@ def _check_output(output: str | None) -> None:
         raise UsageError(f"-o {redact(output)} names no web page; end it in .html.")
     with explained("write", output):
         if local := local_path(output):
-            _check_writable(local, output)
+            check_writable(local, output)
 
 
 def _load(manifest: GivenManifest) -> tuple[str, Manifest]:
