@@ -3,6 +3,8 @@
 import io
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -33,16 +35,33 @@ warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImage
 
 def decode(data: bytes, size: int, crop: float = 1.0) -> np.ndarray:
     """uint8 [size, size, 3]: the centre square, `crop` of the short side wide, upright and on white."""
+    with _opened(data) as image:
+        square = _square(image, size, crop)
+    return _resized(square, size)
+
+
+def thumbnail(data: bytes, size: int) -> tuple[Image.Image, tuple[int, int]]:
+    """The whole image squeezed into an RGB square, upright and on white, and its own size."""
+    with _opened(data) as image:
+        stored, orientation = image.size, _orientation(image)
+        drafted = image.draft(None, (2 * size, 2 * size))
+        box = drafted[1] if drafted else None
+        square = _resizable(image).resize((size, size), Image.Resampling.BILINEAR, box, reducing_gap=3)
+        return _presentable(square, orientation), stored
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """Whatever goes wrong with the image inside the block is a `BadSample`."""
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise BadSample(TOO_LARGE)
-        square = _square(image, size, crop)
+        yield image
     except (BadSample, MemoryError):
         raise
     except Exception as error:  # Pillow's readers raise nearly anything on damaged bytes
         raise BadSample(_reason(error)) from None
-    return _resized(square, size)
 
 
 def dimensions(data: bytes) -> tuple[int, int] | None:
@@ -78,6 +97,10 @@ def _square(image: Image.Image, size: int, crop: float) -> Image.Image:
     orientation = _orientation(image)
     box = _draft(image, size, crop)
     square = _resizable(image).reduce(max((box[2] - box[0]) // (2 * size), 1), box)
+    return _presentable(square, orientation)
+
+
+def _presentable(square: Image.Image, orientation: int) -> Image.Image:
     if orientation in UPRIGHT:  # a centred square can be turned late, when it is small
         square = square.transpose(UPRIGHT[orientation])
     if square.mode == "RGBA":
