@@ -81,8 +81,9 @@ def cut(pool, work, ratio, output):
 
 def main(folder, rows, turns):
     pool, work, ours, whole = (folder / name for name in ("pool", "work", "ours.parquet", "ranking.parquet"))
-    if not whole.exists():
+    if not pool.exists():
         write_pool(pool, rows)
+    if not whole.exists():
         print(f"Indexing, once: {seconds(lambda: dataselect.filter(pool, count=1, work=work)):.1f} s\n")
         cut(pool, work, None, whole)
     print_header("job", "rows kept", "dataselect, s", "DuckDB, s", "ratio")

@@ -1,8 +1,10 @@
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from dataselect.errors import DataselectError, UsageError
+from dataselect.manifests.rows import pieces
 from dataselect.manifests.where import Where
 
 TABLE = pa.table(
@@ -26,9 +28,13 @@ TABLE = pa.table(
         ("true", [], [0, 1, 2, 3], []),
     ],
 )
-def test_conditions(text, columns, passed, unknown):
+@pytest.mark.parametrize("group_rows", [1, 4])
+def test_conditions(tmp_path, group_rows, text, columns, passed, unknown):
     where = Where.parse(text)
-    outcome = where.evaluate(TABLE)
+    pq.write_table(TABLE, tmp_path / "table", row_group_size=group_rows)
+    outcome = where.evaluate_pieces(
+        lambda piece: piece.read(TABLE.column_names), pieces(tmp_path / "table", np.arange(4))
+    )
     assert where.columns(TABLE.column_names) == columns
     assert np.flatnonzero(outcome.passed).tolist() == passed
     assert np.flatnonzero(outcome.unknown).tolist() == unknown
@@ -68,3 +74,14 @@ def test_a_condition_reaches_no_file(tmp_path, source):
     source = source.format(tmp_path / "private.csv")
     with pytest.raises(DataselectError, match=r"cannot read files|does not exist"):
         Where.parse(f"(SELECT count(*) FROM {source}) > 0").evaluate(TABLE)
+
+
+def test_a_condition_on_pieces_is_as_confined(tmp_path):
+    pq.write_table(TABLE, tmp_path / "table", row_group_size=2)
+    where = Where.parse(
+        "current_setting('enable_external_access') OR NOT current_setting('lock_configuration')"
+    )
+    outcome = where.evaluate_pieces(
+        lambda piece: piece.read(["score"]), pieces(tmp_path / "table", np.arange(4))
+    )
+    assert outcome.passed.tolist() == [False] * 4

@@ -1,5 +1,7 @@
 """Finding and fetching rows of a large table in pieces that fit the CPU's caches, on every core."""
 
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -22,22 +24,38 @@ def stable_order(values: np.ndarray) -> np.ndarray:
     return packed
 
 
+@dataclass(frozen=True)
+class Piece:
+    """The wanted rows of one row group of a Parquet file."""
+
+    path: Path
+    metadata: pq.FileMetaData
+    group: int
+    span: slice  # among all wanted rows
+    rows: np.ndarray  # in the file
+    first: int  # the group's first row
+
+    def read(self, columns: list[str]) -> pa.Table:
+        with pq.ParquetFile(self.path, metadata=self.metadata) as file:
+            table = file.read_row_group(self.group, columns, use_threads=False)
+        whole = len(self.rows) == len(table) and np.diff(self.rows).all()
+        return table if whole else table.take(from_numpy(self.rows - self.first))
+
+
+def pieces(path: Path, ascending: np.ndarray) -> list[Piece]:
+    """At least one, so that no rows still have a schema."""
+    metadata = pq.read_metadata(path)
+    starts = np.cumsum([0, *(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))])
+    spans = [slice(*bounds) for bounds in pairwise(np.searchsorted(ascending, starts).tolist())]
+    every = [Piece(path, metadata, n, span, ascending[span], starts[n]) for n, span in enumerate(spans)]
+    return [piece for piece in every if len(piece.rows)] or every[:1]
+
+
 def read_rows(path: Path, columns: list[str], rows: np.ndarray) -> pa.Table:
     """Some rows of a Parquet file, in the order given. Only they are held, not the file's whole columns."""
-    with pq.ParquetFile(path) as file:
-        metadata = file.metadata
     order = None if (rows[1:] >= rows[:-1]).all() else stable_order(rows)
-    ascending = rows if order is None else rows[order]
-    starts = np.cumsum([0, *(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))])
-    bounds = np.searchsorted(ascending, starts)
-
-    def read(group: int) -> pa.Table:
-        with pq.ParquetFile(path, metadata=metadata) as file:
-            table = file.read_row_group(group, columns, use_threads=False)
-        return table.take(from_numpy(ascending[bounds[group] : bounds[group + 1]] - starts[group]))
-
-    groups = np.flatnonzero(np.diff(bounds)).tolist() or [0]
-    table = pa.concat_tables(ordered_map(read, groups, usable_cores()))
+    wanted = pieces(path, rows if order is None else rows[order])
+    table = pa.concat_tables(ordered_map(lambda piece: piece.read(columns), wanted, usable_cores()))
     if order is None:
         return table
     places = np.empty_like(order)

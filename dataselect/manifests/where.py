@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +13,15 @@ import pyarrow.compute as pc
 
 from dataselect.errors import DataselectError, UsageError
 from dataselect.manifests.columns import from_numpy, to_numpy
+from dataselect.manifests.rows import Piece
+from dataselect.threads import ordered_map, usable_cores
 
 ROW = "dataselect row"  # window functions reorder rows, so each carries its number
 LISTED_COLUMNS = 40
 EXAMPLE = """--where "width >= 200 AND caption LIKE '%dog%'\""""
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     passed: np.ndarray  # bool, per row
     unknown: np.ndarray  # bool: neither true nor false, because a value is missing
 
@@ -30,6 +31,7 @@ class Where:
     text: str
     names: frozenset[str]  # every identifier that may be a column, in lower case as SQL compares them
     star: bool  # it has a `*` or `COLUMNS(…)`, which may mean any column
+    compares: bool  # it has a window or a subquery, which must see all samples at once
 
     @classmethod
     def parse(cls, text: str) -> "Where":
@@ -37,7 +39,8 @@ class Where:
             (tree,) = database.execute("SELECT json_serialize_sql(?)", [f"SELECT {text}"]).fetchone()
         nodes = list(_nodes(_condition(json.loads(tree), text)))
         names = (name.lower() for node in nodes for name in node.get("column_names", ()))
-        return cls(text, frozenset(names), any(node.get("class") == "STAR" for node in nodes))
+        kinds = {node.get("class") for node in nodes}
+        return cls(text, frozenset(names), "STAR" in kinds, not kinds.isdisjoint(("WINDOW", "SUBQUERY")))
 
     def mentions(self, column: str) -> bool:
         return column.lower() in self.names
@@ -52,17 +55,36 @@ class Where:
 
     def evaluate(self, table: pa.Table) -> Outcome:
         """The table is `samples` to a subquery."""
+        with _locked() as database:
+            return self._outcome(database, table)
+
+    def evaluate_pieces(self, read: Callable[[Piece], pa.Table], pieces: Sequence[Piece]) -> Outcome:
+        """`evaluate` for a table in pieces, of which few are held unless the condition compares samples."""
+        if self.compares:
+            return self.evaluate(pa.concat_tables(ordered_map(read, pieces, usable_cores())))
+
+        def judge(piece: Piece) -> Outcome:
+            with database.cursor() as own:  # a connection serves one thread
+                return self._outcome(own, read(piece))
+
+        with _locked() as database:
+            parts = list(ordered_map(judge, pieces, usable_cores()))
+        return Outcome(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _outcome(self, database: Any, table: pa.Table) -> Outcome:
         import duckdb
 
         try:
-            answers = self._answers(self._samples(table))
+            database.register("samples", self._samples(table))
+            answers = pa.table(database.sql(f'SELECT "{ROW}", ({self.text}\n) FROM samples'))
         except duckdb.Error as error:
             raise DataselectError(_explained(error, table.column_names)) from None
         if not pa.types.is_boolean(answers[1].type) or answers.shape != (table.num_rows, 2):
             raise UsageError(f"--where must be true or false for each sample, as in {EXAMPLE}.")
         passed, unknown = np.zeros((2, table.num_rows), bool)
         rows = to_numpy(answers[0])
-        unknown[rows] = to_numpy(answers[1].is_null())
+        if answers[1].null_count:
+            unknown[rows] = to_numpy(answers[1].is_null())
         passed[rows] = to_numpy(pc.and_kleene(answers[1], answers[1].is_valid()))
         return Outcome(passed, unknown)
 
@@ -71,13 +93,9 @@ class Where:
         columns = [_nan_as_null(table[name]) for name in names]
         return pa.Table.from_arrays([from_numpy(np.arange(table.num_rows)), *columns], [ROW, *names])
 
-    def _answers(self, samples: pa.Table) -> pa.Table:
-        with _locked(samples) as database:
-            return pa.table(database.sql(f'SELECT "{ROW}", ({self.text}\n) FROM samples'))
-
 
 @contextmanager
-def _locked(samples: pa.Table | None = None) -> Iterator[Any]:
+def _locked() -> Iterator[Any]:
     """An expression could otherwise call `read_text`, load an extension, or scan a Python variable."""
     import duckdb
 
@@ -88,8 +106,6 @@ def _locked(samples: pa.Table | None = None) -> Iterator[Any]:
         "temp_directory": "",
     }
     with duckdb.connect(config=settings) as database:
-        if samples is not None:
-            database.register("samples", samples)
         database.execute("SET enable_progress_bar = false")  # it draws on stdout
         database.execute("SET enable_external_access = false")
         database.execute("SET lock_configuration = true")

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from dataselect.errors import DataselectError, counted
 from dataselect.manifests.budget import Budget
 from dataselect.manifests.columns import from_numpy
+from dataselect.manifests.rows import Piece, pieces
 from dataselect.manifests.where import Where
 from dataselect.stages import mimic
 from dataselect.stages.catalog import Selection
@@ -120,9 +121,17 @@ class Condition:
             self.where.check(pa.schema(_merged(to_come, own, carried)))
 
     def apply(self, sieve: Sieve) -> None:
-        table = sieve.candidates.table(self.where.columns(sieve.run.catalog.columns) or ["has_image"])
-        columns = _merged(dict(zip(table.column_names, table.columns, strict=True)), sieve.scores)
-        outcome = self.where.evaluate(pa.Table.from_arrays(list(columns.values()), list(columns)))
+        catalog = sieve.run.catalog
+        names = self.where.columns(catalog.columns) or ["has_image"]
+
+        def read(piece: Piece) -> pa.Table:
+            table = piece.read(names)
+            scores = {name: values[piece.span] for name, values in sieve.scores.items()}
+            columns = _merged(dict(zip(table.column_names, table.columns, strict=True)), scores)
+            return pa.Table.from_arrays(list(columns.values()), list(columns))
+
+        assert catalog.path is not None
+        outcome = self.where.evaluate_pieces(read, pieces(catalog.path, sieve.candidates.rows))
         sieve.drop(outcome.unknown, "with NULL in --where")
         sieve.drop(~outcome.passed, "by --where")
 
