@@ -26,8 +26,8 @@ def _blend(offsets, latents, values, width, parents, shares, out_offsets, out_la
         dense[:], out_offsets[row + 1] = 0, end
 
 
-def mixtures(real, embeddings, count, allocate=np.zeros):
-    """Concepts and a graph. To spare a search, neighbours are sought among rows of the same main parent."""
+def mix(real, embeddings, count, allocate=np.zeros):
+    """Concepts, embeddings, and each row's main parent."""
     random = np.random.default_rng(0)
     parents, shares = random.integers(len(real), size=(2, count)), random.uniform(0.5, 0.8, count)
     lengths = np.diff(real.offsets)[parents]
@@ -38,6 +38,16 @@ def mixtures(real, embeddings, count, allocate=np.zeros):
     for rows in np.array_split(np.arange(count), 1 + count // 10_000):
         share = shares[rows, None].astype(np.float32)
         points[rows] = share * embeddings[parents[0, rows]] + (1 - share) * embeddings[parents[1, rows]]
-    families = (parents[0] % max(count // 500, 1)).astype(np.int32)
+    return (
+        Concepts(arrays[0], *(array[: arrays[0][-1]] for array in arrays[1:]), real.width),
+        points,
+        parents[0],
+    )
+
+
+def mixtures(real, embeddings, count, allocate=np.zeros):
+    """Concepts and a graph. To spare a search, neighbours are sought among rows of the same main parent."""
+    concepts, points, parents = mix(real, embeddings, count, allocate)
+    families = (parents % max(count // 500, 1)).astype(np.int32)
     graph, _ = build_graph(points, families, GraphSettings(), torch.device("cpu"), 1, Silent())
-    return Concepts(arrays[0], *(array[: arrays[0][-1]] for array in arrays[1:]), real.width), graph
+    return concepts, graph

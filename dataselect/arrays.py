@@ -47,6 +47,13 @@ class Graph:
     neighbors: np.ndarray  # int32 [samples, k], −1 where there are fewer than k
     similarities: np.ndarray  # float32 [samples, k] cosines, 0 where the neighbour is −1
 
+    @classmethod
+    def join(cls, parts: Sequence["Graph"]) -> "Graph":
+        return cls(
+            np.concatenate([part.neighbors for part in parts]),
+            np.concatenate([part.similarities for part in parts]),
+        )
+
 
 class Checkpoint(Protocol):
     """Where a long computation leaves its state, so that it carries on after a kill."""

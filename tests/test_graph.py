@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -5,9 +7,12 @@ import torch
 from dataselect.arrays import Concepts
 from dataselect.errors import UsageError
 from dataselect.graph import spaces
+from dataselect.graph.approximate import IndexedSearch
 from dataselect.graph.build import build_graph
+from dataselect.graph.leaders import Leaders
 from dataselect.graph.settings import GraphSettings
 from dataselect.progress import Silent
+from dataselect.work.scratch import Scratch
 
 both_spaces = pytest.mark.parametrize("space", ["dense", "concepts"])
 
@@ -64,7 +69,7 @@ def test_the_index_reaches_its_recall_and_reports_it(space, small_limits):
     graph, info = build(points, space)
     neighbors, _ = naive(points, 10)
     recall = (graph.neighbors[:, :, None] == neighbors[:, None, :]).any(2).mean()
-    assert info["method"] == "faiss"
+    assert info["method"] == "inverted-file"
     assert recall >= 0.95
     assert info["recall"] == pytest.approx(recall, abs=0.015)
     unit = points / np.linalg.norm(points.astype(np.float64), axis=1, keepdims=True)
@@ -90,6 +95,40 @@ def test_identical_samples_find_others_and_never_themselves(space, count, small_
     assert (graph.neighbors != np.arange(count)[:, None]).all()
     assert all(len(set(row)) == 10 for row in graph.neighbors.tolist())
     np.testing.assert_allclose(graph.similarities, 1, atol=1e-5)
+
+
+def test_both_ways_of_keeping_the_best_scores_equal_a_sort():
+    torch.manual_seed(0)
+    dots, bias, queries = torch.randn(8, 300), torch.randn(290), torch.tensor([5, 0, 3])
+    expected = (dots[:3, :290] + bias).topk(7).indices.sort().values
+    for offer in (Leaders.offer_numba, Leaders.offer_torch):
+        leaders = Leaders(6, 7, torch.device("cpu"))
+        for start, end in ((0, 3), (3, 200), (200, 290)):
+            offer(leaders, queries, dots[:, start:].contiguous(), bias[start:end], start)
+        assert leaders.ids[queries].sort().values.tolist() == expected.tolist()
+        assert (leaders.ids[[1, 2, 4]] == -1).all()
+
+
+def test_embeddings_that_all_point_one_way_keep_their_recall(small_limits):
+    assert build(clustered(2000) / 16 + 2, "dense")[1]["recall"] >= 0.95
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_search_carries_on_from_its_checkpoint(exact, small_limits, tmp_path, monkeypatch):
+    class Killed(Scratch):
+        def offer(self, state):
+            super().offer(state)
+            raise KeyboardInterrupt
+
+    monkeypatch.setenv("DATASELECT_CHECKPOINT_SECONDS", "0")
+    monkeypatch.setattr(IndexedSearch, "tile", 256)
+    points, settings = clustered(600), GraphSettings(exact=exact)
+    search = partial(build_graph, points, None, settings, torch.device("cpu"), 1, Silent(), np.zeros)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            search(Killed(tmp_path))
+    assert Scratch(tmp_path).load()["done"].sum() == 2 * (64 if exact else 256)
+    np.testing.assert_array_equal(search(Scratch(tmp_path))[0].neighbors, search()[0].neighbors)
 
 
 @both_spaces

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from dataselect.arrays import Concepts, Graph
+from dataselect.arrays import Allocate, Checkpoint, Concepts, Graph, NoCheckpoint
 from dataselect.devices import torch_threads
 from dataselect.graph.approximate import TARGET_RECALL, IndexedSearch
 from dataselect.graph.classes import blocks, split_by_class
 from dataselect.graph.exact import ExactSearch
 from dataselect.graph.settings import GraphSettings
-from dataselect.graph.spaces import ConceptSpace, DenseSpace, Space
+from dataselect.graph.spaces import ConceptSpace, DenseSpace
 from dataselect.progress import Advance, Progress
 from dataselect.threads import ordered_map
 
 Search = ExactSearch | IndexedSearch
+GPU_EXACT_FACTOR = 20  # a GPU compares all pairs of this many times the samples that a CPU does
+GPU_WORKERS = 4  # each holds a tile of scores on the device
 
 
 def build_graph(
@@ -26,47 +28,62 @@ def build_graph(
     device: torch.device,
     workers: int,
     progress: Progress,
+    allocate: Allocate = np.zeros,
+    checkpoint: Checkpoint | None = None,
 ) -> tuple[Graph, dict[str, Any]]:
     """Each sample's nearest others by cosine, and the `method` and `recall` of the search.
 
     A row with no direction (all zeros, or not finite) has no neighbours and is nobody's neighbour.
     """
-    k = settings.neighbors
-    graph = Graph(np.full((len(points), k), -1, np.int32), np.zeros((len(points), k), np.float32))
+    k, on_cpu = settings.neighbors, device.type == "cpu"
+    workers = workers if on_cpu else min(workers, GPU_WORKERS)
     # One thread per block and blocks of a fixed size: the sums do not depend on `workers`.
     with torch_threads(1), progress.task("Finding neighbours", len(points), "samples") as advance:
+        growing = _Growing(len(points), k, allocate, checkpoint or NoCheckpoint(), workers, advance)
         space = ConceptSpace(points, settings.seed) if isinstance(points, Concepts) else DenseSpace(points)
         usable = np.flatnonzero(np.isfinite(space.norms) & (space.norms > 0))
         advance(len(points) - len(usable))
         classes = split_by_class(usable, groups if settings.per_class else None)
-        limit = len(points) if settings.exact or device.type != "cpu" else space.exact_rows
-        exact = (ExactSearch(space, rows, k, device) for rows in classes if len(rows) <= limit)
-        _fill(graph, exact, workers, advance)
-        large = [rows for rows in classes if len(rows) > limit]
-        missed = sum(_fill_from_index(graph, space, rows, settings, workers, advance) for rows in large)
+        limit = len(points) if settings.exact else space.exact_rows * (1 if on_cpu else GPU_EXACT_FACTOR)
+        growing.fill(ExactSearch(space, rows, k, device) for rows in classes if len(rows) <= limit)
+        large, missed = [rows for rows in classes if len(rows) > limit], 0.0
+        for rows in large:
+            search = IndexedSearch(space, rows, k, settings.seed, device, workers, allocate)
+            growing.fill([search])
+            missed += (1 - search.recall) * len(rows)
     recall = 1 - missed / max(len(usable), 1)
     if recall < TARGET_RECALL:
         progress.say(f"The search found about {recall:.0%} of the true neighbours; --exact finds them all.")
-    return graph, {"method": "faiss" if large else "exact", "recall": recall}
+    return growing.graph, {"method": "inverted-file" if large else "exact", "recall": recall}
 
 
-def _fill_from_index(
-    graph: Graph, space: Space, rows: np.ndarray, settings: GraphSettings, workers: int, advance: Advance
-) -> float:
-    """Returns the estimated number of samples' worth of neighbours missed."""
-    search = IndexedSearch(space, rows, settings.neighbors, settings.seed, workers)
-    _fill(graph, [search], workers, advance)
-    return (1 - search.recall) * len(rows)
+class _Growing:
+    """A graph that is filled block by block, and skips the blocks that a checkpoint holds."""
 
+    def __init__(
+        self, count: int, k: int, allocate: Allocate, checkpoint: Checkpoint, workers: int, advance: Advance
+    ) -> None:
+        self.graph = Graph(allocate((count, k), np.int32), allocate((count, k), np.float32))
+        self.graph.neighbors[:] = -1
+        self._state = {**vars(self.graph), "done": np.zeros(count, bool)}
+        self._checkpoint, self._workers, self._advance = checkpoint, workers, advance
+        for name, array in (checkpoint.load() or {}).items():
+            self._state[name][:] = array
+        advance(int(self._state["done"].sum()))
 
-def _fill(graph: Graph, searches: Iterable[Search], workers: int, advance: Advance) -> None:
-    def answer(job: tuple[Search, np.ndarray]) -> tuple[np.ndarray, Graph]:
-        search, queries = job
-        return queries, search(queries)
+    def fill(self, searches: Iterable[Search]) -> None:
+        def answer(job: tuple[Search, np.ndarray]) -> tuple[np.ndarray, Graph]:
+            search, queries = job
+            return queries, search(queries)
 
-    jobs = ((search, queries) for search in searches for queries in blocks(search.members, search.tile))
-    for queries, found in ordered_map(answer, jobs, workers):
-        width = found.neighbors.shape[1]
-        graph.neighbors[queries, :width] = found.neighbors
-        graph.similarities[queries, :width] = found.similarities
-        advance(len(queries))
+        done = self._state["done"]
+        jobs = ((search, queries) for search in searches for queries in blocks(search.members, search.tile))
+        for queries, found in ordered_map(
+            answer, (job for job in jobs if not done[job[1]].all()), self._workers
+        ):
+            width = found.neighbors.shape[1]
+            self.graph.neighbors[queries, :width] = found.neighbors
+            self.graph.similarities[queries, :width] = found.similarities
+            done[queries] = True
+            self._advance(len(queries))
+            self._checkpoint.offer(lambda: self._state)

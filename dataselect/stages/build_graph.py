@@ -66,7 +66,9 @@ def graph_step(run: Run, encoded: Encoded, settings: GraphSettings, remember: Gr
         dense = settings.space == "dense"
         points = encoded.store.embeddings(scratch.allocate) if dense else encoded.concepts(scratch.allocate)
         groups = usable.classes() if labels else None
-        graph, facts = build_graph(points, groups, settings, run.devices()[0], run.workers, run.progress)
+        graph, facts = build_graph(
+            points, groups, settings, run.devices()[0], run.workers, run.progress, scratch.allocate, scratch
+        )
         table = usable.table(["shard", "key"])
         for name, matrix in vars(graph).items():
             table = table.append_column(name, list_column([matrix.shape[1]] * len(matrix), matrix.ravel()))
