@@ -18,7 +18,8 @@ def _blend(offsets, latents, values, width, parents, shares, out_offsets, out_la
     for row in range(len(shares)):
         for parent, share in ((parents[0, row], shares[row]), (parents[1, row], 1 - shares[row])):
             for at in range(offsets[parent], offsets[parent + 1]):
-                if (draw := np.random.random() / share) < 1:
+                draw = np.random.random() / share
+                if draw < 1:
                     dense[latents[at]] = max(dense[latents[at]], values[at] * (0.7 + 0.6 * draw))
         for latent in range(width):
             out_latents[end], out_values[end] = latent, dense[latent]
