@@ -6,6 +6,7 @@ python benchmarks/mimic_quality.py captions
 
 import time
 import warnings
+from functools import cache
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from dataselect.mimic.features import Standardiser
 from dataselect.mimic.settings import IMAGE_MODEL
 
 NOISES = {"cub": (0, 0.1, 0.5), "caltech": (0, 0.1, 0.5), "cifar10n": (0, "aggregate", "worst")}
-PENALTIES = (1e-3, 3e-3, 1e-2, 3e-2)  # scikit-learn's C
+PENALTY = 10**-2.5  # scikit-learn's C, where the search for the best one starts
 PAPER_VOTES = "threshold,kmeans,gmm,topk"
 
 
@@ -52,42 +53,62 @@ def splits(options, part="train"):
     return [Split(options.data, options.work, name, part, options.model) for name in options.sets]
 
 
+def tuned(split, labels):
+    """cleanlab's best penalty and its verdict, by F1 against the truth: a help that no user has."""
+    wrong = labels != split.column("label")
+    verdict = cache(lambda step: cleanlab(split.vectors, labels, penalty_at(step)))
+    best, last = 0, None
+    while best != last:  # uphill, until both neighbours are worse
+        best, last = max(best, best - 1, best + 1, key=lambda step: f1(verdict(step), wrong)), best
+    return penalty_at(best), verdict(best)
+
+
+def penalty_at(step):
+    return PENALTY * 10 ** (step / 2)
+
+
 def labels(options):
     print_header("set", "noise", "wrong, %", "estimated, %", "ours", "cleanlab", "its C")
     for split in splits(options):
-        for noise in NOISES[split.name]:
+        for noise in options.noises or NOISES[split.name]:
             compare(split, noise, options.seeds)
 
 
 def compare(split, noise, seeds):
-    """cleanlab's probe gets the penalty that does best on the first seed, judged by the true labels."""
+    """cleanlab is tuned on the first seed. A clean pool has no F1 to tune by."""
     truth, first = split.column("label"), split.labels(noise, 0)
-    tried = {penalty: cleanlab(split.vectors, first, penalty) for penalty in PENALTIES}
-    penalty = (max if noise else min)(tried, key=lambda each: result(tried[each], first != truth))
+    penalty, verdict = tuned(split, first) if noise else (PENALTY, cleanlab(split.vectors, first, PENALTY))
     rows = []
     for seed in range(seeds):
         given = split.labels(noise, seed)
         estimate, wrong = split.train(given, seed=seed).summary["estimated_noise"], given != truth
-        theirs = tried[penalty] if (given == first).all() else cleanlab(split.vectors, given, penalty)
+        theirs = verdict if (given == first).all() else cleanlab(split.vectors, given, penalty)
         rows.append(
             (100 * wrong.mean(), 100 * estimate, result(split.dropped(), wrong), result(theirs, wrong))
         )
     wrong, estimated, ours, theirs = np.transpose(rows)
-    print_row(split.name, str(noise), wrong.mean(), estimated.mean(), ours, theirs, f"{penalty:g}")
+    print_row(split.name, str(noise), wrong.mean(), estimated.mean(), ours, theirs, f"{penalty:.1g}")
 
 
 def cost(options):
-    """From cached features to the verdict. The first turn only pays for imports and class names."""
-    print_header("set", "ours, s", "cleanlab, one C, s", "ratio", "cleanlab, every C, s", "ratio")
+    """From cached features to the verdict; cleanlab is not tuned. The first turn only pays for imports."""
+    print_header("set", "ours, s", "cleanlab, s", "ratio")
     for split in splits(options):
-        given, turns = split.labels(NOISES[split.name][1], 0), []
-        for _ in range(options.seeds + 1):
-            split.forget()
-            turns.append(seconds(lambda: (split.train(given), split.dropped())))  # noqa: B023
-        cleanlab(split.vectors[:200], np.arange(200) % 2, 1.0)
-        ours, theirs = np.median(turns[1:]), [seconds(cleanlab, split.vectors, given, c) for c in PENALTIES]
-        cells = ((f"{time:.2f}", f"{time / ours:.1f}×") for time in (np.median(theirs), sum(theirs)))
-        print_row(split.name, f"{ours:.2f}", *(cell for pair in cells for cell in pair))
+        given = split.labels(NOISES[split.name][1], 0)
+        cleanlab(split.vectors[:200], np.arange(200) % 2, PENALTY)
+        ours = min(seconds(verdict_from_features, split, given) for _ in range(options.seeds + 1))
+        theirs = min(seconds(cleanlab, split.vectors, given, PENALTY) for _ in range(options.seeds))
+        print_row(split.name, f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}×")
+
+
+def verdict_from_features(split, given):
+    split.forget()
+    split.train(given)
+    return split.dropped()
+
+
+def share_or_column(text):
+    return text if text.isalpha() else float(text)
 
 
 def captions(options):
@@ -169,6 +190,7 @@ if __name__ == "__main__":
     arguments.add_argument("part", choices=parts)
     arguments.add_argument("sets", nargs="*", default=list(NOISES))
     arguments.add_argument("--model", default=IMAGE_MODEL)
+    arguments.add_argument("--noises", nargs="+", type=share_or_column, help="for `labels`")
     options = arguments.parse_args()
     torch.set_num_threads(1)
     with threadpool_limits(1):

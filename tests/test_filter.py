@@ -122,6 +122,11 @@ def test_mistakes_leave_the_old_manifest(pool, tmp_path, rules, error, message):
     assert (tmp_path / "keep.csv").read_text() == "old"
 
 
+def test_a_npy_without_uids_is_refused_before_any_model_runs(pool):
+    with pytest.raises(DataselectError, match="lists uids, and this pool has none"):
+        filter(pool, mimic=True, output="keep.npy", no_build=True)
+
+
 def test_a_dry_run_plans_only_what_the_rules_need(pool, tmp_path):
     assert filter(pool, where="score > 1", output="out/", dry_run=True).summary["plan"] == []
     assert not (tmp_path / "out").exists()

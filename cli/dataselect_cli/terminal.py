@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from dataselect.errors import counted
 from dataselect.progress import Advance, Progress, Silent
 
 LINE_INTERVAL = 60  # seconds
@@ -39,7 +40,7 @@ class Lines:
                 say(f"{name}: {done:,} of {total:,} {unit}, {rate:,.1f}/s, {left} left")
 
         yield advance
-        say(f"{name}: {done:,} {unit} in {time.monotonic() - started:,.1f} s")
+        say(f"{name}: {counted(done, unit.removesuffix('s'), unit)} in {time.monotonic() - started:,.1f} s")
 
 
 class Bars(Lines):

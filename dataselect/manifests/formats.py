@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -64,6 +65,15 @@ def check_output(path: str, root: str | None = None) -> None:
             from dataselect.manifests.staging import check_folder
 
             check_folder(path, root)
+
+
+def check_columns(path: str, columns: Collection[str]) -> None:
+    """Fail before any long work if a pool with these columns cannot fill the format."""
+    if not is_export(path) and ending(path) == ".npy" and "uid" not in columns:
+        raise DataselectError(
+            "A .npy manifest lists uids, and this pool has none: "
+            "join them with --metadata, or write a .parquet manifest."
+        )
 
 
 def check_writable(local: Path, path: str) -> None:

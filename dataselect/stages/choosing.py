@@ -14,6 +14,7 @@ from dataselect.manifests.columns import from_numpy
 from dataselect.manifests.formats import (
     SHARD_SIZE,
     Export,
+    check_columns,
     check_output,
     is_export,
     read_manifest,
@@ -43,6 +44,8 @@ def check_destination(output: PathLike | None, run: Run | None = None) -> None:
         raise UsageError("--part shares the writing of shards; give -o a folder, with / at its end.")
     if output is not None:
         check_output(os.fspath(output), run.pool.root if run else None)
+        if run and run.catalog.path:
+            check_columns(os.fspath(output), run.catalog.columns)
 
 
 def find_rows(run: Run, manifest: Manifest, option: str) -> np.ndarray:

@@ -59,7 +59,11 @@ def _vote(training: Training, votes: Sequence[str], scratch: Scratch) -> dict[st
     for epoch, row in enumerate(weights, 1):
         row[:] = file.read([f"weight_{epoch}"]).column(0)
     table = file.read(["candidate", "mimic_score", "reference_probability"])
-    probability = keep_probability(weights, table["reference_probability"].to_numpy(), votes, settings.seed)
+    with run.progress.task("join votes", len(table), "samples") as advance:
+        probability = keep_probability(
+            weights, table["reference_probability"].to_numpy(), votes, settings.seed
+        )
+        advance(len(table))
     with scratch.file(VALUES) as path:
         pq.write_table(table.select([0, 1]).append_column("keep_probability", pa.array(probability)), path)
     trained, keep = run.work.summary(training.result), probability >= 0.5
