@@ -15,9 +15,9 @@ from dataselect.model_names import ModelSpec
 MAX_TOKENS = 512
 CHARACTERS_PER_TOKEN = 32  # far above any real text's, so cutting here only spares the tokenizer
 PAD = -1
-LENGTH_STEP = 16
-CPU_BATCH = 8
-GPU_BATCH = 128
+LENGTH_STEP = 8
+CPU_TOKENS = 384  # in a batch
+GPU_TOKENS = 4096
 
 
 class TextTower(Protocol):
@@ -36,12 +36,32 @@ class ClipText:
 
         self.module = load_clip(spec) if clip is None else clip
         self._tokenizer = open_clip.get_tokenizer(clip_name(spec)[0])
+        # Such a tower answers at the end token and never looks ahead, so its padding is wasted work.
+        self._is_causal = (
+            type(self.module) is open_clip.CLIP
+            and self.module.attn_mask is not None
+            and self.module.text_pool_type == "argmax"
+        )
 
     def tokenize(self, texts: Sequence[str]) -> Tensor:
-        return self._tokenizer([text[: MAX_TOKENS * CHARACTERS_PER_TOKEN] for text in texts])
+        tokens = self._tokenizer([text[: MAX_TOKENS * CHARACTERS_PER_TOKEN] for text in texts])
+        if not self._is_causal:
+            return tokens
+        ends = tokens.argmax(1, keepdim=True)
+        tokens[torch.arange(tokens.shape[1]) > ends] = PAD
+        return tokens[:, : _rounded_up(int(ends.max()) + 1)]
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.module.encode_text(tokens)
+        if not self._is_causal:
+            return self.module.encode_text(tokens)
+        clip, length = self.module, tokens.shape[1]
+        states = clip.token_embedding(tokens.clamp(min=0)) + clip.positional_embedding[:length]
+        states = clip.transformer(states, attn_mask=clip.attn_mask[:length, :length])
+        ends = clip.ln_final(states[torch.arange(len(tokens)), tokens.argmax(1)])
+        projection = clip.text_projection
+        if projection is None:
+            return ends
+        return projection(ends) if isinstance(projection, torch.nn.Linear) else ends @ projection
 
 
 class HuggingFaceText:
@@ -96,7 +116,7 @@ class TextEncoder:
 
     def __init__(self, tower: TextTower, device: torch.device) -> None:
         self.tower, self.device = tower, device
-        self.batch = CPU_BATCH if device.type == "cpu" else GPU_BATCH
+        self.batch_tokens = CPU_TOKENS if device.type == "cpu" else GPU_TOKENS
         tower.module.requires_grad_(False).eval().to(device)
         for layer in tower.module.modules():  # once here, rather than by autocast in every batch
             if isinstance(layer, torch.nn.Linear):
@@ -108,8 +128,9 @@ class TextEncoder:
         lengths, dtype = _rounded_up((tokens != PAD).sum(1)), fast_dtype(self.device)
         order, parts = lengths.argsort(stable=True), []
         for length in lengths.unique().tolist():
-            for rows in order[lengths[order] == length].split(self.batch):
-                filled = rows[torch.arange(self.batch) % len(rows)]
+            batch = max(self.batch_tokens // length, 1)
+            for rows in order[lengths[order] == length].split(batch):
+                filled = rows[torch.arange(batch) % len(rows)]
                 with torch.autocast(self.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
                     parts.append(self.tower.embed(tokens[filled, :length].to(self.device))[: len(rows)])
         return F.normalize(torch.cat(parts).float(), dim=1)[order.argsort()]

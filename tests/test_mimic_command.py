@@ -14,15 +14,18 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from pool_files import encoded, put, put_parquet, put_tar
 from safetensors.torch import load_file, save_file
 
 from dataselect.errors import DataselectError, UsageError
 from dataselect.mimic.learners import clip_losses
+from dataselect.model_names import ModelSpec
 from dataselect.stages.mimic import clip_scores, judge
 from dataselect.stages.mimic_train import mimic_train
 from dataselect.stages.run import open_run
+from dataselect.text_encoders import ClipText, TextEncoder
 
 COLOURS = {
     "red": (230, 20, 20), "green": (20, 200, 20), "blue": (20, 20, 230), "yellow": (240, 240, 20),
@@ -189,14 +192,30 @@ def test_the_clip_score_is_the_models_own_cosine(tmp_path, clip):
     np.testing.assert_allclose(ask(clip_scores), expected.detach(), atol=0.03)
 
 
+@pytest.mark.parametrize("text_config", [{}, {"proj_bias": True}, {"no_causal_mask": True}])
+def test_captions_without_their_padding_embed_as_open_clip_does(clip, text_config):
+    import open_clip
+
+    config = json.loads((clip / "open_clip_config.json").read_text())["model_cfg"]
+    config["text_cfg"] |= {"context_length": 21, **text_config}
+    model = open_clip.CLIP(**config).eval()
+    tower = ClipText(ModelSpec.parse(str(clip)), model)
+    tower._tokenizer = open_clip.SimpleTokenizer(context_length=21)
+    texts = ["", "a dog!(", "a red dog " * 3, "a red dog " * 30]
+    expected = model.encode_text(tower._tokenizer(texts), normalize=True)
+    torch.testing.assert_close(F.normalize(tower.embed(tower.tokenize(texts[:3]))), expected[:3])
+    encoder = TextEncoder(tower, torch.device("cpu"))
+    together = encoder.embed(tower.tokenize(texts))
+    torch.testing.assert_close(together, expected, atol=0.05, rtol=0)
+    assert torch.equal(encoder.embed(tower.tokenize(texts[1:2]))[0], together[1])
+
+
 def test_a_saved_head_is_a_reference_whose_classes_are_matched_by_name(tmp_path):
     columns = {"vector": list(vectors()), "label": 7 - TRUTH}
     trusted = put_parquet(tmp_path / "a" / "0.parquet", columns, names={"label": NAMES[::-1]})
     saved = mimic_train(trusted, embeddings="vector", epochs=20).summary["model"]
     head = load_file(saved)
-    logits = (
-        torch.nn.functional.normalize(torch.tensor(vectors())) @ head["head.weight"].T + head["head.bias"]
-    )
+    logits = F.normalize(torch.tensor(vectors())) @ head["head.weight"].T + head["head.bias"]
     assert (logits.argmax(1).numpy() == 7 - TRUTH).all()
     mimic_train(
         put_vectors(tmp_path / "b" / "0.parquet", [NAMES[label] for label in GIVEN]),
