@@ -5,12 +5,13 @@ gradient is (p − onehot) hᵀ, so every baseline has its closed form too.
 """
 
 import time
+from functools import cache, partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from common import parser, print_header, print_row
-from mimic_pools import CPU, Split
+from mimic_pools import CPU, Split, uphill
 from scipy.optimize import nnls
 
 from dataselect.mimic.batches import Batches, default_batch_size, even_runs, load_stored
@@ -19,11 +20,10 @@ from dataselect.mimic.learners import Classifier, linear_head
 from dataselect.mimic.reference import fit_classifier
 from dataselect.mimic.score import GradMimic, residuals
 from dataselect.mimic.settings import MimicSettings
-from dataselect.mimic.training import HeadTrainer, Record, Scoring
+from dataselect.mimic.training import HEAD_RATE, HeadTrainer, Record, Scoring
 from dataselect.progress import Silent
 from dataselect.stages.mimic_training import CLASSIFIER_TEMPERATURE
 
-RATES = (5e-4, 1e-3, 2e-3, 4e-3)
 NOISES = (0.4, 0.5, 0.6)
 
 
@@ -96,38 +96,45 @@ METHODS = {
 }
 
 
-def measure(method, split, test, reference, standardiser, noise, rate):
-    """Test accuracy, and milliseconds per step."""
-    torch.manual_seed(0)
-    count, load = len(split.vectors), load_stored(split.vectors, split.labels(noise, 0), CPU)
-    batches = Batches(even_runs(count), load, default_batch_size(count, 32), MimicSettings.epochs, 0)
+def measure(method, split, test, reference, standardiser, noise, step, seed):
+    """Test accuracy, and milliseconds per step, at the learning rate that is `step` doublings from ours."""
+    torch.manual_seed(seed)
+    count, load = len(split.vectors), load_stored(split.vectors, split.labels(noise, seed), CPU)
+    batches = Batches(even_runs(count), load, default_batch_size(count, 32), MimicSettings.epochs, seed)
     learner = Classifier(standardiser, linear_head(torch.zeros_like(reference.weight)))
-    trainer, started = method(learner, batches, reference, rate), time.process_time()
+    trainer, started = method(learner, batches, reference, HEAD_RATE * 2**step), time.process_time()
     trainer.run()
-    step = 1000 * (time.process_time() - started) / batches.steps
-    return 100 * np.mean(
-        learner.outputs(torch.tensor(test.vectors)).argmax(1).numpy() == test.column("label")
-    ), step
+    milliseconds = 1000 * (time.process_time() - started) / batches.steps
+    predicted = learner.outputs(torch.tensor(test.vectors)).argmax(1).numpy()
+    return 100 * np.mean(predicted == test.column("label")), milliseconds
+
+
+def accuracy(run, seeds):
+    """The learning rate is the best for 50 % noise on the first seed."""
+    step = uphill(lambda step: run(0.5, step, 0)[0])
+    found = ([run(noise, step, seed)[0] for seed in range(seeds)] for noise in NOISES)
+    return *map(np.mean, found), f"{HEAD_RATE * 2**step:g}"
+
+
+def speed(run, seeds):
+    return (f"{min(run(0.5, 0, seed)[1] for seed in range(seeds)):.2f}",)
 
 
 def main(options):
-    print_header("set", "method", *(f"{noise:.0%} noise" for noise in NOISES), "ms per step")
+    titles = ["ms per step"] if options.speed else [*(f"{noise:.0%} noise" for noise in NOISES), "rate"]
+    print_header("set", "method", *titles)
     for name in options.sets:
         split, test = (Split(options.data, options.work, name, part) for part in ("train", "test"))
         standardiser, truth = Standardiser.fit(split.vectors, CPU), split.column("label")
         reference = fit_classifier(split.vectors, truth, truth.max() + 1, standardiser, 0, Silent())
         for title, method in METHODS.items():
-            runs = np.array(
-                [
-                    [measure(method, split, test, reference, standardiser, noise, rate) for rate in RATES]
-                    for noise in NOISES
-                ]
-            )
-            print_row(name, title, *runs[..., 0].max(1), f"{np.median(runs[..., 1]):.2f}")
+            run = cache(partial(measure, method, split, test, reference, standardiser))
+            print_row(name, title, *(speed if options.speed else accuracy)(run, options.seeds))
 
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("sets", nargs="*", default=["cub", "caltech", "cifar10n"])
+    arguments.add_argument("--speed", action="store_true", help="time a step, and tune nothing")
     torch.set_num_threads(1)
     main(arguments.parse_args())

@@ -111,3 +111,11 @@ class Split:
 
 def f1(dropped, wrong):
     return 200 * (dropped & wrong).sum() / (dropped.sum() + wrong.sum())
+
+
+def uphill(merit):
+    """The integer, reached from 0, whose two neighbours are no better. Cache a costly `merit`."""
+    best, last = 0, None
+    while best != last:
+        best, last = max(best, best - 1, best + 1, key=merit), best
+    return best

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 import torch
 from common import parser, print_header, print_row
-from mimic_pools import CPU, Split, f1
+from mimic_pools import CPU, Split, f1, uphill
 from threadpoolctl import threadpool_limits
 
 from dataselect.mimic.features import Standardiser
@@ -57,9 +57,7 @@ def tuned(split, labels):
     """cleanlab's best penalty and its verdict, by F1 against the truth: a help that no user has."""
     wrong = labels != split.column("label")
     verdict = cache(lambda step: cleanlab(split.vectors, labels, penalty_at(step)))
-    best, last = 0, None
-    while best != last:  # uphill, until both neighbours are worse
-        best, last = max(best, best - 1, best + 1, key=lambda step: f1(verdict(step), wrong)), best
+    best = uphill(lambda step: f1(verdict(step), wrong))
     return penalty_at(best), verdict(best)
 
 
