@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dataselect.evaluation.table import Table
+from dataselect.reporting.downstream import Fidelity, KindAccuracy
 from dataselect.reporting.support import Support
 
 
@@ -73,6 +75,20 @@ class Rejects:
 
 
 @dataclass
+class Evidence:
+    """From the subset's last evaluation."""
+
+    tables: Sequence[Table]
+    summary: Mapping[str, Any]
+    sampled: int = 0  # test images whose concepts are known
+    by_kind: Sequence[KindAccuracy] = ()
+    cams: dict[str, Sequence[Card]] = field(default_factory=dict)  # `images`, `subset` and `random`
+
+    def mean(self, kind: str, metric: str) -> float:
+        return float(np.mean(self.summary[kind]["metrics"][metric]))
+
+
+@dataclass
 class Content:
     name: str
     root: str
@@ -92,3 +108,5 @@ class Content:
     retention: Retention | None = None
     gains: Gains | None = None
     rejects: Rejects | None = None
+    evidence: Evidence | None = None
+    fidelity: Fidelity | None = None

@@ -10,6 +10,7 @@ import numpy as np
 from markupsafe import Markup
 
 from dataselect.errors import counted
+from dataselect.evaluation.table import METRICS
 from dataselect.pool.urls import redact
 from dataselect.reporting import figures
 from dataselect.reporting.content import Content
@@ -30,8 +31,8 @@ def render(content: Content) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(text=text, number=number, percent=percent, counted=counted, stages=stages)
-    environment.globals.update(figures=figures, SPAN=SPAN, DRAWS=DRAWS)
+    environment.filters |= {each.__name__: each for each in (text, number, percent, signed, counted, stages)}
+    environment.globals.update(figures=figures, SPAN=SPAN, DRAWS=DRAWS, METRICS=METRICS)
     return environment.get_template("page.html").render(vars(content)).encode()
 
 
@@ -58,6 +59,10 @@ def number(value: float) -> str:
 
 def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def signed(points: float) -> str:
+    return f"{points:+z.1f}".replace("-", "−")
 
 
 def stages(recipe: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, str]]]:

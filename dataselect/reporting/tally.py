@@ -30,14 +30,6 @@ def draw_subsets(kept: np.ndarray, classes: np.ndarray | None, seed: int, alloca
     return bits
 
 
-def weighted_support(concepts: Concepts, weights: np.ndarray) -> np.ndarray:
-    """float32 [latents, columns]: each concept's summed activation under each column of `weights`."""
-    sums = np.zeros((concepts.width, weights.shape[1]), np.float32)
-    weights = np.ascontiguousarray(weights, np.float32)
-    kernels.add_weighted(concepts.offsets, concepts.latents, concepts.values, weights, sums)
-    return sums
-
-
 @dataclass
 class _Tally:
     sums: np.ndarray  # [latents, 1 + DRAWS]

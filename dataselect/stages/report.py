@@ -13,10 +13,12 @@ from dataselect.manifests.places import ending, explained, local_path, publishin
 from dataselect.pool.urls import redact, split_name
 from dataselect.reporting.content import Content
 from dataselect.reporting.page import render
+from dataselect.reporting.settings import TEST_IMAGES
 from dataselect.stages import report_samples
 from dataselect.stages.choosing import Scope
 from dataselect.stages.options import GivenManifest, Options, Outcome, PathLike, Source
 from dataselect.stages.report_concepts import PoolConcepts
+from dataselect.stages.report_evaluation import add_evaluation
 from dataselect.stages.report_gallery import Gallery
 from dataselect.stages.report_subset import Subset
 from dataselect.stages.run import Run, command, open_run
@@ -34,6 +36,7 @@ def report(
     *,
     source: Source = (),
     concepts: bool = True,
+    test_images: int | None = None,
     within: GivenManifest | None = None,
     exclude: GivenManifest | None = None,
     **options: Unpack[Options],
@@ -44,6 +47,8 @@ def report(
     """
     output = None if output is None else os.fspath(output)
     _check_output(output)
+    if test_images is not None and test_images < 1:
+        raise UsageError(f"--test-images must be 1 or more, not {test_images}.")
     if [manifest, within, exclude].count("-") > 1:
         raise UsageError("Only one manifest's path can come from stdin; give the others as files.")
     (name, loaded), scope = _load(manifest), Scope.load(within, exclude)
@@ -51,7 +56,7 @@ def report(
         subset = Subset.find(run, loaded, scope)
         described = PoolConcepts.describe(subset) if concepts and subset.has_images else None
         described.make() if described else run.make()
-        content = _gather(name, subset, described)
+        content = _gather(name, subset, described, test_images or TEST_IMAGES)
         return run.outcome(_publish(run, render(content), output), **_summary(content))
 
 
@@ -73,10 +78,11 @@ def _load(manifest: GivenManifest) -> tuple[str, Manifest]:
     return split_name(redact(path))[1], read_manifest(path)
 
 
-def _gather(name: str, subset: Subset, concepts: PoolConcepts | None) -> Content:
+def _gather(name: str, subset: Subset, concepts: PoolConcepts | None, test_images: int) -> Content:
     run, gallery = subset.run, Gallery(subset.run)
     compared = concepts.usable if concepts else subset.candidates
     kept = subset.mask(compared)
+    run.report_rejects(len(subset.candidates) - len(compared))
     if not kept.any():
         raise DataselectError(
             "None of the manifest's samples is among the usable ones that it is compared with; "
@@ -90,11 +96,14 @@ def _gather(name: str, subset: Subset, concepts: PoolConcepts | None) -> Content
         concepts.add_to(content, kept, gallery)
     else:
         content.absent[CONCEPTS] = "Left out on request." if subset.has_images else "The pool has no images."
+    store = concepts.encoded.store if concepts else None
     report_samples.add_picks(content, subset, gallery)
+    report_samples.add_ranking(content, subset, store, gallery)
     report_samples.add_lowest_scores(content, subset, gallery)
     report_samples.add_retention(content, compared, kept)
-    report_samples.add_rejects(content, run, concepts and concepts.encoded.store)
+    report_samples.add_rejects(content, run, store)
     gallery.develop()
+    add_evaluation(content, subset, concepts, test_images)
     return content
 
 
@@ -137,4 +146,8 @@ def _summary(content: Content) -> dict[str, Any]:
             "lost_concepts": vars(support.lost),
             "concepts": {kind: int(mask.sum()) for kind, mask in support.kinds.items()},
         }
-    return {**summary, "rejected": content.rejects and content.rejects.count, "absent": content.absent}
+    if content.evidence and content.evidence.by_kind:
+        summary["accuracy_by_concept"] = [vars(row) for row in content.evidence.by_kind]
+    if content.fidelity:
+        summary["fidelity"] = vars(content.fidelity)
+    return {**summary, "absent": content.absent}

@@ -1,7 +1,7 @@
 """The concept parts of a report: support against random subsets, and heat maps of what moved most."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from dataselect.arrays import Concepts
-from dataselect.errors import DataselectError
 from dataselect.reporting.content import Concept, Content
 from dataselect.reporting.support import Support
 from dataselect.stages.catalog import Selection
@@ -99,7 +98,7 @@ class PoolConcepts:
             kind: {each: self.usable.rows[support.examples(kind, each)] for each in support.most(kind, SHOWN)}
             for kind in ("enhanced", "reduced")
         }
-        patches = self._patches(content, [rows for each in shown.values() for rows in each.values()])
+        patches = self._patches([rows for each in shown.values() for rows in each.values()])
         for kind, examples in shown.items():
             content.concepts[kind] = [
                 _concept(latent, rows, patches, gallery) for latent, rows in examples.items()
@@ -118,8 +117,8 @@ class PoolConcepts:
         family = self.encoded.store.family
         return Store(run, Result(name, 1, family.settings, family.inputs), selection)
 
-    def fill(self, store: Store, columns: Any) -> None:
-        """`columns(sae, tokens)` gives one image's row. Stored tokens save it the backbone."""
+    def fill(self, store: Store, columns: Callable[["Sae", "Tensor"], Row], stored: bool = True) -> None:
+        """`columns` gives one image's row, from `stored` tokens where there are any."""
         from dataselect.stages.viewing import Viewer
 
         if store.done():
@@ -127,21 +126,16 @@ class PoolConcepts:
         model = self.recipe.extract.model
         saes = {str(moved.encoder.device): moved for moved in map(self.sae.to, store.run.devices())}
         viewer = Viewer(store.run, model, lambda batch: [columns(saes[str(x.device)], x) for x in batch])
-        viewer.fill(store, [token_store(store.run, model, store.selection)])
+        viewer.fill(store, [token_store(store.run, model, store.selection)] if stored else [])
 
-    def _patches(self, content: Content, rows: Sequence[np.ndarray]) -> dict[int, Concepts]:
-        """By catalog row, each patch's codes. Nothing else needs the backbone, so its loss is no failure."""
+    def _patches(self, rows: Sequence[np.ndarray]) -> dict[int, Concepts]:
+        """By catalog row, each patch's codes."""
         if not rows:
             return {}
         store = self.store(
             self.run, "heat-maps", Selection(self.run.catalog, np.unique(np.concatenate(rows)))
         )
-        try:
-            self.fill(store, _patch_codes)
-        except DataselectError as error:
-            content.absent["Heat maps"] = str(error)
-            self.run.progress.say(f"No heat maps: {error}")
-            return {}
+        self.fill(store, _patch_codes)
         usable = store.selection.only(store.usable).rows
         return {
             int(usable[position]): Concepts(*(each[row].values.to_numpy() for each in table.columns), 0)

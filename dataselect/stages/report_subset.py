@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dataselect.errors import DataselectError, counted
-from dataselect.manifests.matching import Match, match
+from dataselect.manifests.matching import Match
 from dataselect.manifests.model import Manifest
 from dataselect.stages.catalog import Selection
 from dataselect.stages.choosing import Scope
@@ -30,8 +30,7 @@ class Subset:
         has_images = any(entry.images for entry in run.catalog.entries)
         found = Match(np.arange(0), 0, np.arange(0))  # in a dry run over shards never seen
         if run.catalog.path is not None:
-            catalog = run.catalog.table(["shard", "key", "uid"])
-            found = match(manifest, catalog, run.catalog.marks, run.pool.root)
+            found = run.catalog.match(manifest, run.pool.root)
         if found.unmatched:
             run.progress.say(f"Not in the pool: {counted(found.unmatched, 'row')} of the manifest.")
         return cls(run, manifest, scope.candidates(run, images=has_images), has_images, **vars(found))
@@ -58,7 +57,6 @@ def locate(run: Run, samples: pa.Table) -> np.ndarray:
     """The catalog row of each `shard` and `key` in a result of this pool, or −1 where it has gone."""
     rows = np.full(len(samples), -1)
     with suppress(DataselectError):  # all have gone
-        named = Manifest(samples.select(["shard", "key"]), run.pool.root)
-        found = match(named, run.catalog.table(["shard", "key"]), run.catalog.marks)
+        found = run.catalog.match(Manifest(samples.select(["shard", "key"]), run.pool.root), run.pool.root)
         rows[found.positions] = found.rows
     return rows
