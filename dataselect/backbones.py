@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dataselect.attention import fastest_attention
 from dataselect.devices import fast_dtype
 from dataselect.errors import DataselectError, UsageError
 from dataselect.model_names import SHORT_NAMES, ModelSpec, is_open_clip
@@ -176,12 +177,14 @@ class Backbone:
 
     @torch.inference_mode()
     def embed(self, images: np.ndarray) -> Tensor:
-        return self.tower.embed(self._pixels(images))
+        with fastest_attention(self.device, self.dtype):
+            return self.tower.embed(self._pixels(images))
 
     @torch.inference_mode()
     def look(self, images: np.ndarray) -> tuple[Tensor, Tensor]:
         """Patch tokens in bf16, whatever the device computes in, and embeddings."""
-        tokens, embeddings = self.tower.look(self._pixels(images))
+        with fastest_attention(self.device, self.dtype):
+            tokens, embeddings = self.tower.look(self._pixels(images))
         return tokens.bfloat16().contiguous(), embeddings
 
     def _pixels(self, images: np.ndarray) -> Tensor:

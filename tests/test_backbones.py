@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 
+from dataselect.attention import attend
 from dataselect.backbones import Backbone, ClipTower, TimmTower, normalise
 from dataselect.errors import UsageError
 from dataselect.model_names import SHORT_NAMES, ModelSpec
@@ -60,6 +61,13 @@ def test_the_tuned_backbone_agrees_with_the_plain_one_whatever_the_batch_holds(n
     for ours, theirs, turned in zip(tuned.look(IMAGES), plain, tuned.look(IMAGES[::-1].copy()), strict=True):
         assert torch.cosine_similarity(ours.float(), theirs.float(), dim=-1).min() > 0.999
         assert torch.equal(ours, turned.flip(0))
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"scale": 0.3}])
+def test_plain_attention_equals_the_fused_one(options):
+    inputs = torch.randn(3, 2, 4, 9, 16, generator=torch.Generator().manual_seed(0)) + 1
+    fused = torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+    torch.testing.assert_close(attend(*inputs, **options), fused)
 
 
 @pytest.mark.parametrize("short", SHORT_NAMES)

@@ -13,6 +13,7 @@ from dataselect.drawings import RARE, draw_pool
 from dataselect.progress import Progress, Silent
 from dataselect.stages.options import Options, Outcome, PathLike
 from dataselect.stages.rank import rank
+from dataselect.stages.report import report
 from dataselect.stages.run import command
 from dataselect.work.files import atomic
 
@@ -42,8 +43,11 @@ def demo(
     figures = rare_kinds_kept(
         kinds["kind"], [kind_of[key] for key in ranked.manifest.table["key"].to_pylist()]
     )
+    page = report(ranked.manifest, home / "report.html", **options).path
     progress.say(_in_words(figures))
-    return Outcome(ranked.path, {"command": "demo", "path": ranked.path, **figures}, ranked.manifest)
+    return Outcome(
+        page, {"command": "demo", "path": page, "manifest": ranked.path, **figures}, ranked.manifest
+    )
 
 
 def _write_pool(path: Path, seed: int) -> None:
