@@ -62,7 +62,9 @@ PEERS = {"hnswlib": hnsw, "ivf-pq": ivf_pq}
 
 def published(make_index, concepts, threads):
     space, pieces = ConceptSpace(concepts, 0), blocks(np.arange(len(concepts)), 1024)
+    space.projection = np.random.default_rng(0).standard_normal((concepts.width, 512), np.float32)
     vectors = np.concatenate(list(ordered_map(space.sketch, pieces, threads)))
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     search = make_index(vectors, threads)
 
     def answer(rows):

@@ -12,12 +12,12 @@ from dataselect.graph.approximate import TARGET_RECALL, IndexedSearch
 from dataselect.graph.classes import blocks, split_by_class
 from dataselect.graph.exact import ExactSearch
 from dataselect.graph.settings import GraphSettings
-from dataselect.graph.spaces import ConceptSpace, DenseSpace
+from dataselect.graph.spaces import ConceptSpace, DenseSpace, usable_rows
 from dataselect.progress import Advance, Progress
 from dataselect.threads import ordered_map
 
 Search = ExactSearch | IndexedSearch
-GPU_EXACT_FACTOR = 20  # a GPU compares all pairs of this many times the samples that a CPU does
+GPU_EXACT_FACTOR = 40  # a GPU compares all pairs of this many times the samples that a CPU does
 GPU_WORKERS = 4  # each holds a tile of scores on the device
 
 
@@ -41,7 +41,7 @@ def build_graph(
     with torch_threads(1), progress.task("Finding neighbours", len(points), "samples") as advance:
         growing = _Growing(len(points), k, allocate, checkpoint or NoCheckpoint(), workers, advance)
         space = ConceptSpace(points, settings.seed) if isinstance(points, Concepts) else DenseSpace(points)
-        usable = np.flatnonzero(np.isfinite(space.norms) & (space.norms > 0))
+        usable = usable_rows(space)
         advance(len(points) - len(usable))
         classes = split_by_class(usable, groups if settings.per_class else None)
         limit = len(points) if settings.exact else space.exact_rows * (1 if on_cpu else GPU_EXACT_FACTOR)

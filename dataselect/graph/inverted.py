@@ -53,11 +53,11 @@ class InvertedFile:
         self._store(sketches, order, allocate)
 
     def _sketch(self, space: Space, members: np.ndarray, examples: np.ndarray, allocate: Allocate) -> Tensor:
-        centre, sketches = examples.mean(0), _bf16(allocate, len(members), examples.shape[1])
+        self.centre, sketches = examples.mean(0), _bf16(allocate, len(members), examples.shape[1])
 
         def write(start: int) -> None:
             rows = members[start : start + space.tile]
-            sketches[start : start + len(rows)] = torch.from_numpy(space.sketch(rows) - centre)
+            sketches[start : start + len(rows)] = torch.from_numpy(space.sketch(rows) - self.centre)
 
         list(ordered_map(write, range(0, len(members), space.tile), self.workers))
         return sketches
@@ -105,8 +105,12 @@ class InvertedFile:
 
     def candidates(self, ids: np.ndarray, probes: int, count: int) -> np.ndarray:
         """For the members with these ids, the `count` nearest in their `probes` nearest lists, or −1."""
-        vectors = self.vectors[torch.from_numpy(ids).to(self.device)].to(self.dtype)
-        leaders = Leaders(len(ids), count, self.device)
+        return self.nearest(self.vectors[torch.from_numpy(ids).to(self.device)], probes, count)
+
+    def nearest(self, vectors: Tensor, probes: int, count: int) -> np.ndarray:
+        """The same for any sketches, once `centre` is taken from them."""
+        vectors = vectors.to(self.device, self.dtype)
+        leaders = Leaders(len(vectors), count, self.device)
         for probed, queries in self._by_list(self._nearest_lists(vectors, probes)):
             for start in range(self.starts[probed], self.starts[probed + 1], self.tile):
                 size = min(self.starts[probed + 1] - start, self.tile)

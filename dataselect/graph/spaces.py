@@ -11,6 +11,7 @@ from dataselect.graph.classes import blocks
 from dataselect.graph.sparse import project_rows, row_norms, scatter_rows, sparse_dots
 
 SKETCH_WIDTH = 512
+AXES_SAMPLE = 4096
 
 
 class Space(Protocol):
@@ -22,14 +23,19 @@ class Space(Protocol):
         """The rows at length 1, as float32 [rows, width]."""
 
     def sketch(self, rows: np.ndarray) -> np.ndarray:
-        """Short float32 vectors whose inner products are close to the rows' cosines."""
+        """Short float32 vectors whose distances follow those between the rows at length 1."""
 
     def cosines(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         """The exact cosine of each row with each of its own `others` [rows, candidates]."""
 
 
+def usable_rows(space: Space) -> np.ndarray:
+    """Those that have a direction."""
+    return np.flatnonzero(np.isfinite(space.norms) & (space.norms > 0))
+
+
 class DenseSpace:
-    exact_rows = 30_000
+    exact_rows = 12_000
     tile = 2048
 
     def __init__(self, embeddings: np.ndarray) -> None:
@@ -56,7 +62,7 @@ class DenseSpace:
 
 
 class ConceptSpace:
-    exact_rows = 12_000
+    exact_rows = 6_000
     tile = 1024
 
     def __init__(self, concepts: Concepts, seed: int) -> None:
@@ -67,7 +73,14 @@ class ConceptSpace:
 
     @cached_property
     def projection(self) -> np.ndarray:
-        return np.random.default_rng(self.seed).standard_normal((self.width, SKETCH_WIDTH), np.float32)
+        """A sample's principal axes, by subspace iteration. Random axes need four times the candidates."""
+        random, usable = np.random.default_rng(self.seed), usable_rows(self)
+        sample = torch.from_numpy(self.unit(random.choice(usable, min(len(usable), AXES_SAMPLE), False)))
+        sample -= sample.mean(0)
+        axes = torch.from_numpy(random.standard_normal((self.width, SKETCH_WIDTH), np.float32))
+        for _ in range(2):
+            axes = torch.linalg.qr(sample.T @ (sample @ axes)).Q
+        return axes.contiguous().numpy()
 
     def unit(self, rows: np.ndarray) -> np.ndarray:
         vectors = np.zeros((len(rows), self.width), np.float32)
@@ -75,9 +88,9 @@ class ConceptSpace:
         return vectors
 
     def sketch(self, rows: np.ndarray) -> np.ndarray:
-        vectors = np.zeros((len(rows), SKETCH_WIDTH), np.float32)
+        vectors = np.zeros((len(rows), self.projection.shape[1]), np.float32)
         project_rows(*self.arrays, rows, self.projection, vectors)
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        return vectors / self.norms[rows, None]
 
     def cosines(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         dots = sparse_dots(*self.arrays, self.width, rows, others)
