@@ -57,7 +57,9 @@ def scores_table(summary: Summary) -> Table:
     trained = f"A probe on {model}" if summary["train"] == "head" else f"{model}, fine-tuned"
     tested = counted(summary["test_samples"], "test image")
     spread = f", ± one standard deviation over {summary['seeds']} seeds" if summary["seeds"] > 1 else ""
-    return Table(f"{trained}: percent of {tested}{spread}", ["", "samples", *map(METRICS.get, names)], rows)
+    return Table(
+        f"{trained}: percent of {tested}{spread}", ["", "samples", *(METRICS[name] for name in names)], rows
+    )
 
 
 def group_table(summary: Summary, manifest: Mapping[str, Any]) -> Table | None:

@@ -14,7 +14,10 @@ from dataselect.manifests.model import Manifest
 from dataselect.manifests.rows import stable_order
 from dataselect.manifests.where import Where
 from dataselect.mimic.settings import VOTERS, parse_votes
+from dataselect.pool.urls import redact
+from dataselect.stages.beside import check_source
 from dataselect.stages.choosing import Scope, check_destination, deliver, make_manifest
+from dataselect.stages.filter_copies import copy_rules
 from dataselect.stages.filter_rules import (
     CLIP_SCORE,
     MIMIC_SCORES,
@@ -27,7 +30,7 @@ from dataselect.stages.filter_rules import (
     Sieve,
 )
 from dataselect.stages.mimic import clip_score_steps, mimic_steps
-from dataselect.stages.options import GivenManifest, Options, Outcome, PathLike, Source, given
+from dataselect.stages.options import GivenManifest, Options, Outcome, PathLike, Source, given, paths
 from dataselect.stages.run import Run, command, open_run
 
 
@@ -38,6 +41,8 @@ class Request:
     mimic: bool
     votes: tuple[str, ...] | None  # None unless typed
     where: Where | None
+    dedup: bool
+    unlike: tuple[str, ...]
     budget: Budget
 
     def mentions(self, column: str) -> bool:
@@ -48,6 +53,8 @@ class Request:
             mimic=self.mimic or None,
             votes=self.votes and list(self.votes),
             where=self.where and self.where.text,
+            dedup=self.dedup or None,
+            unlike=[redact(source) for source in self.unlike] or None,
             ratio=self.budget.ratio and str(self.budget.ratio),
             count=self.budget.count,
         )
@@ -60,6 +67,8 @@ def filter(
     mimic: bool = False,
     votes: str | None = None,
     where: str | None = None,
+    dedup: bool = False,
+    unlike: Source | None = None,
     ratio: float | str | Decimal | None = None,
     count: int | None = None,
     within: GivenManifest | None = None,
@@ -70,9 +79,10 @@ def filter(
 ) -> Outcome:
     """Keep the samples that pass every rule, making only what the rules need."""
     condition = None if where is None else Where.parse(where)
-    request = Request(
-        mimic, None if votes is None else parse_votes(votes), condition, Budget.parse(ratio, count)
-    )
+    voters = None if votes is None else parse_votes(votes)
+    if unlike is not None:
+        check_source(unlike, "--unlike")
+    request = Request(mimic, voters, condition, dedup, tuple(paths(unlike)), Budget.parse(ratio, count))
     _check_usage(request, output, shard_size)
     check_destination(output)
     scope = Scope.load(within, exclude)
@@ -127,7 +137,10 @@ def _follow(sieve: Sieve, within: Manifest) -> np.ndarray:
 
 
 def _rules(request: Request, sieve: Sieve) -> list[Rule]:
-    """Scores come before the condition that reads them, and the budget comes last."""
+    """Scores come before the condition that reads them, and the budget comes last.
+
+    Copies are sought among what the other rules leave, so that the one which stays has passed them.
+    """
     request.budget.of(len(sieve.candidates))  # a budget of nothing fails now, not after the work
     known = {name.lower() for name in (*sieve.scores, *sieve.run.catalog.columns)}
     lacking = {name for name in (*MIMIC_SCORES, CLIP_SCORE) if request.mentions(name) and name not in known}
@@ -142,6 +155,7 @@ def _rules(request: Request, sieve: Sieve) -> list[Rule]:
         rules.append(condition)
     if request.mimic:
         rules.append(Mimic(by_votes=not request.budget.given))
+    rules += copy_rules(sieve, request.dedup, request.unlike)
     if request.budget.given:
         rules.append(Cut(request.budget))
     return rules
