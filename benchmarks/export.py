@@ -1,13 +1,15 @@
-"""Shard export beside a webdataset read-and-write loop, on the same samples in the same run."""
+"""Shard export beside a webdataset read-and-write loop, on the same samples in the same run.
 
-import argparse
+Each figure is the best wall time of some turns, with the source in the page cache.
+"""
+
 import hashlib
 import io
+import itertools
 import json
 import os
 import random
 import shutil
-import statistics
 import tempfile
 import time
 from collections import Counter
@@ -16,11 +18,13 @@ from pathlib import Path
 
 import pyarrow as pa
 import webdataset
+from common import parser, print_header, print_row
 from PIL import Image
 
 import dataselect
 
 SHARD_SIZE = 1000
+COPIES = 4  # of each shard, so that a job lasts long enough to time
 
 
 def read(shards: list[Path]) -> webdataset.WebDataset:
@@ -48,18 +52,22 @@ def payloads(folder: Path) -> Counter[bytes]:
     )
 
 
-def web_sized(shards: list[Path], folder: Path) -> list[Path]:
-    """The photos at 512 pixels, each with a caption and JSON, as img2dataset writes them."""
-    folder.mkdir()
-    with webdataset.ShardWriter(f"{folder}/%05d.tar", maxcount=500, encoder=False, verbose=0) as writer:
-        for number, sample in enumerate(read(shards)):
+def web_sized(shards: list[Path], path: Path) -> list[Path]:
+    """One shard of the photos at 512 pixels, each with a caption and JSON, as img2dataset writes them."""
+    with webdataset.TarWriter(str(path), encoder=False) as writer:
+        for number, sample in enumerate(itertools.islice(read(shards), 750)):
             image = io.BytesIO()
             Image.open(io.BytesIO(sample["jpg"])).resize((512, 512)).save(image, "JPEG", quality=95)
             about = json.dumps({"width": 512, "height": 512, "status": "success"}).encode()
             writer.write(
                 {"__key__": f"{number:09}", "jpg": image.getvalue(), "txt": b"a bird", "json": about}
             )
-    return sorted(folder.glob("*.tar"))
+    return [path]
+
+
+def copied(shards: list[Path], folder: Path) -> list[Path]:
+    folder.mkdir()
+    return [shutil.copy(shard, folder / f"{number:05}.tar") for number, shard in enumerate(shards * COPIES)]
 
 
 def seconds(job: Callable[[], object], *outputs: Path) -> float:
@@ -71,7 +79,7 @@ def seconds(job: Callable[[], object], *outputs: Path) -> float:
     return time.perf_counter() - started
 
 
-def compare(shards: list[Path], share: float, scratch: Path, repeats: int) -> str:
+def compare(shards: list[Path], share: float, scratch: Path, repeats: int) -> list[str]:
     names = [name_of(sample) for sample in read(shards)]
     wanted = random.Random(0).sample(names, int(share * len(names)))
     manifest = dataselect.Manifest(pa.table(list(zip(*wanted, strict=True)), ["shard", "key"]))
@@ -87,23 +95,22 @@ def compare(shards: list[Path], share: float, scratch: Path, repeats: int) -> st
         (seconds(loop, theirs), seconds(export, ours, work), seconds(export, ours)) for _ in range(repeats)
     ]
     assert payloads(ours) == payloads(theirs)
-    usual, unseen, indexed = (len(wanted) / statistics.median(times) for times in zip(*rounds, strict=True))
-    ratios = f"{indexed / usual:.1f}× | {unseen / usual:.1f}×"
-    return f"{share:.0%} | {usual:,.0f} | {indexed:,.0f} | {ratios}"
+    usual, unseen, indexed = (len(wanted) / min(times) for times in zip(*rounds, strict=True))
+    return [f"{usual:,.0f}", f"{indexed:,.0f}", f"{indexed / usual:.1f}×", f"{unseen / usual:.1f}×"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--repeats", type=int, default=5)
-    arguments = parser.parse_args()
-    pools = {name: sorted((arguments.data / name).glob("train-*.tar")) for name in ("cub", "flickr")}
+    options = parser(__doc__).parse_args()
+    cub, flickr = (sorted((options.data / name).glob("train-*.tar")) for name in ("cub", "flickr"))
+    print_header("pool", "kept", "loop, samples/s", "export, samples/s", "ratio", "ratio with indexing")
     with tempfile.TemporaryDirectory() as scratch:
-        pools["cub at 512 pixels"] = web_sized(pools["cub"], Path(scratch, "web"))
-        print("| pool | kept | loop, samples/s | export, samples/s | ratio | with indexing |")
-        for name, shards in pools.items():
+        for name, shards in {
+            "Flickr": flickr,
+            "CUB at 512 pixels": web_sized(cub, Path(scratch, "a")),
+        }.items():
+            pool = copied(shards, Path(scratch, name))
             for share in (0.3, 1.0):
-                print(f"| {name} | {compare(shards, share, Path(scratch), arguments.repeats)} |", flush=True)
+                print_row(name, f"{share:.0%}", *compare(pool, share, Path(scratch), options.seeds))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ class Baseline(HeadTrainer):
         super().__init__(learner, batches, head_rate=rate)
         self.reference = reference
 
-    def _weights(self, batch, features, errors):
+    def _weights(self, batch, features, logits, errors):
         return F.normalize(self.shares(features, errors, batch.targets), p=1, dim=0)[:, None]
 
 

@@ -94,7 +94,7 @@ def main():
         compare(f"head, {classes} classes", classifier(512, classes), "head", torch.randn(BATCH, 512), 15, 10)
     tower, pixels = open_clip.create_model("ViT-B-32").visual, torch.randn(BATCH, 3, 224, 224)
     layer = "network.transformer.resblocks.11.mlp.c_proj"
-    compare("last MLP layer of ViT-B/32, all trained", classifier(512, 200, tower), layer, pixels, 5, 1)
+    compare("last MLP layer of ViT-B/32, all trained", classifier(512, 200, tower), layer, pixels, 3, 1)
 
 
 if __name__ == "__main__":

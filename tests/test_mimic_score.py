@@ -16,10 +16,10 @@ def seeded():
     torch.manual_seed(0)
 
 
-def moved(model):
+def moved(model, distance=0.3):
     other = copy.deepcopy(model)
     for parameter in other.parameters():
-        parameter.data += 0.3 * torch.randn_like(parameter)
+        parameter.data += distance * torch.randn_like(parameter)
     return other
 
 
@@ -50,12 +50,15 @@ class Transformer(nn.Module):
         return self.head(self.blocks(tokens)[:, 0])
 
 
-def test_the_closed_form_equals_per_sample_gradients():
+@pytest.mark.parametrize(("distance", "error"), [(0.3, 1e-5), (0.03, 1e-4), (1e-4, 1e-2)])
+def test_the_closed_form_equals_per_sample_gradients(distance, error):
     model = nn.Sequential(nn.Linear(12, 5))
-    reference, features, labels = moved(model), torch.randn(16, 12), torch.randint(5, (16,))
+    reference, features, labels = moved(model, distance), torch.randn(16, 12), torch.randint(5, (16,))
     losses = lambda forward: F.cross_entropy(forward(features), labels, reduction="none")  # noqa: E731
     expected = by_per_sample_gradients(model, reference, "0", losses, 16, centre=True)
-    torch.testing.assert_close(GradMimic(model, reference, "0").classify(features, labels).scores, expected)
+    with torch.autocast("cpu", torch.bfloat16, enabled=distance < 0.1):
+        scores = GradMimic(model, reference, "0").classify(features, labels).scores
+    torch.testing.assert_close(scores, expected, atol=error, rtol=0)
 
 
 def test_a_row_shared_by_all_classes_does_not_shrink_the_score():

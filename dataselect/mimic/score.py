@@ -19,6 +19,7 @@ from dataselect.errors import DataselectError, UsageError
 from dataselect.mimic import ranks
 
 TINY = 1e-20  # makes the score 0 where v is 0
+CANCELLED = 0.02  # a square distance below this share of its terms has lost too many digits
 Losses = Callable[[], Tensor]
 
 
@@ -35,14 +36,32 @@ def residuals(logits: Tensor, labels: Tensor) -> Tensor:
     return p.scatter_add_(1, labels[:, None], p.new_full((len(p), 1), -1))
 
 
-def head_scores(weight: Tensor, bias: Tensor, features: Tensor, errors: Tensor) -> Tensor:
-    """m_i = (onehot_i − p_i)ᵀ V h_i / ‖V‖ for a linear head, from V's two parts and the `residuals`."""
-    # V is centred over the classes. Residuals sum to 0, so that shows in the norm alone.
-    flat, shared = weight.view(-1), weight.sum(0)
-    square = (
-        flat.dot(flat).item() - shared.dot(shared).item() / len(bias) + bias.var().item() * (len(bias) - 1)
-    )
-    return F.linear(features, weight, bias).mul_(errors).sum(1).div_(-(max(square, TINY) ** 0.5))
+class ReferenceHead:
+    """The closed form for a linear head. V is never formed: writing it costs more than all of its uses."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        self.weight, self.bias = weight, bias
+        self.shared, self.square = weight.sum(0), _dot(weight, weight)
+
+    def scores(self, head: nn.Linear, features: Tensor, logits: Tensor, errors: Tensor) -> Tensor:
+        """m_i = (onehot_i − p_i)ᵀ V h_i / ‖V‖, from the head's logits and `residuals`."""
+        lead = F.linear(features, self.weight, self.bias).sub_(logits)  # V h
+        return torch.linalg.vecdot(lead, errors).div_(-(max(self._square_distance(head), TINY) ** 0.5))
+
+    def _square_distance(self, head: nn.Linear) -> float:
+        """‖V‖², with V centred over the classes. Residuals sum to 0, so that shows in the norm alone."""
+        weight, classes = head.weight, len(self.bias)
+        shared, bias = weight.sum(0).sub_(self.shared), self.bias - head.bias
+        square = self.square - 2 * _dot(self.weight, weight) + _dot(weight, weight)
+        square -= _dot(shared, shared) / classes
+        if square < CANCELLED * self.square:
+            v = self.weight - weight
+            square = _dot(v.sub_(v.mean(0)), v)
+        return square + _dot(bias.sub_(bias.sum().item() / classes), bias)
+
+
+def _dot(first: Tensor, second: Tensor) -> float:
+    return first.ravel().dot(second.ravel()).item()
 
 
 class _ForwardModeRepairs(TorchFunctionMode):
@@ -146,21 +165,16 @@ class GradMimic:
             raise UsageError(
                 "The closed form needs a linear head with a bias; call the hook with a loss instead."
             )
-        logits = self.layer(features)
-        with torch.no_grad():
-            scores = self.closed_form(features, residuals(logits.to(features.dtype), labels))
-        return self._weigh(F.cross_entropy(logits, labels, reduction="none"), scores)
-
-    def closed_form(self, features: Tensor, errors: Tensor) -> Tensor:
-        """`head_scores` at the head's present weights. Call it without gradients."""
-        for name, v in self._v.items():
-            torch.sub(self.reference[name], getattr(self.layer, name), out=v)
-        return head_scores(self._v["weight"], self._v["bias"], features, errors)
+        features = features.to(self.layer.weight.dtype)
+        with torch.autocast(features.device.type, enabled=False):  # the score is a difference of logits
+            logits = self.layer(features)
+            with torch.no_grad():
+                scores = self.reference_head.scores(self.layer, features, logits, residuals(logits, labels))
+        return self._weigh(F.cross_entropy(logits, labels, reduction="none"), scores.float())
 
     @cached_property
-    def _v(self) -> dict[str, Tensor]:
-        """Reused, since a large head's fresh pages would cost more than its arithmetic."""
-        return {name: torch.empty_like(value) for name, value in self.reference.items()}
+    def reference_head(self) -> ReferenceHead:
+        return ReferenceHead(self.reference["weight"], self.reference["bias"])
 
     def _weigh(self, losses: Tensor, scores: Tensor) -> Step:
         weights, world = batch_weights(scores, self.temperature), ranks.world_size()

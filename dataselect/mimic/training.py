@@ -136,21 +136,22 @@ class HeadTrainer(Trainer):
     def _backward(self, batch: Batch) -> Tensor:
         head, features = self.learner.head, self.learner.features(batch.inputs)
         assert head is not None
-        errors = residuals(F.linear(features, head.weight, head.bias), batch.targets)
-        errors *= self._weights(batch, features, errors)
+        logits = F.linear(features, head.weight, head.bias)
+        errors = residuals(logits, batch.targets)
+        errors *= self._weights(batch, features, logits, errors)
         head.weight.grad = torch.mm(errors.T, features, out=head.weight.grad)
         head.bias.grad = errors.sum(0)
         return head.bias.grad[0]
 
-    def _weights(self, batch: Batch, features: Tensor, errors: Tensor) -> Tensor | float:
+    def _weights(self, batch: Batch, features: Tensor, logits: Tensor, errors: Tensor) -> Tensor | float:
         """[batch, 1], scaled for gradients that are averaged over the ranks."""
-        world = ranks.world_size()
-        if self.scoring is not None:
-            scores = self.scoring.mimic.closed_form(features, errors)
+        world, head = ranks.world_size(), self.learner.head
+        if self.scoring is not None and head is not None:
+            scores = self.scoring.mimic.reference_head.scores(head, features, logits, errors)
             weights = batch_weights(scores, self.scoring.mimic.temperature)
             self.scoring.record.add(batch, scores, weights)
             if self.scoring.reweight:
-                return weights[:, None] * world
+                return (weights * world if world > 1 else weights).unsqueeze(1)
         return world / len(batch.rows)
 
 
