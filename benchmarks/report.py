@@ -41,7 +41,13 @@ def measure(title, manifest, work, first=True):
     started = time.perf_counter()
     _, status, usage = os.wait4(subprocess.Popen([*command, "--no-build"], stdout=subprocess.DEVNULL).pid, 0)
     assert status == 0
-    print_row(title, time.perf_counter() - started, page.stat().st_size / 1e6, f"{usage.ru_maxrss / 1e6:.2f}")
+    print_row(
+        title,
+        time.perf_counter() - started,
+        usage.ru_utime + usage.ru_stime,
+        page.stat().st_size / 1e6,
+        f"{usage.ru_maxrss / 1e6:.2f}",
+    )
 
 
 def cub(data, work, scratch):
@@ -132,7 +138,7 @@ def main():
         "--sizes", type=int, nargs="+", default=[40_000, 400_000], help="multiples of 10,000"
     )
     arguments = options.parse_args()
-    print_header("pool", "seconds", "page, MB", "peak memory, GB")
+    print_header("pool", "seconds", "CPU seconds", "page, MB", "peak memory, GB")
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.only != "growing":
             cub(arguments.data, arguments.work, Path(scratch))

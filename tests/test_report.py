@@ -14,6 +14,7 @@ from report_pools import LABELS, MARKUP, SAE, SAMPLES, WRONG, Ranked, key_of, me
 from running import cli, patchwork, put_pool
 from scipy import stats
 from servers import web_server
+from test_evaluate import untrained_clip  # noqa: F401
 
 import dataselect
 from dataselect import DataselectError, Manifest, UsageError
@@ -73,12 +74,16 @@ def test_a_ranking_gets_its_own_figures_picks_and_rejects(ranked):
         assert np.abs(card["pictures"][0].astype(int) - decode(patchwork(number), SIDE)).mean() < 4
     assert "the image is in no known format b<i>.tar cut 1" in page.text("rejects")
     assert "it has no image b<i>.tar lost 1" in page.text("rejects")
+    assert str(ranked.home) not in page.html
     assert "latents 64" in page.text("recipe") and "5 of 20" in page.text("classes")
 
 
 def test_a_concept_shows_its_strongest_images_with_their_own_patches_lit(ranked):
-    kept = dataselect.filter(where="label LIKE '%ant' OR key < '03'").manifest
-    page, codes = page_of(kept), patch_codes(ranked, range(SAMPLES))
+    codes = patch_codes(ranked, range(SAMPLES))
+    strongest = np.argsort(-codes.max(1)[:, codes.max(1).std(0).argmax()])[:12]
+    kept = dataselect.filter(where=f"try_cast(key[:3] AS INT) IN {tuple(strongest.tolist())}").manifest
+    page = page_of(kept)
+    assert page.summary["concepts"]["enhanced"]
     latent = int(page.text("concepts").split("Concept ")[1].split()[0])
     strength, best = codes[:, :, latent].max(1), page.numbers("concepts")[0]
     assert strength[best] == pytest.approx(strength[numbers_in(kept)].max(), rel=0.02)
@@ -176,6 +181,21 @@ def test_the_lowest_mimic_scores_are_the_pools_or_else_the_manifests(ranked, tmp
     assert elsewhere.numbers("mimic") == sorted(numbers_in(clean), key=scores.get)[:18]
 
 
+def test_duplicate_groups_and_what_the_subset_keeps_of_them(tmp_path):
+    pictures = [0, 1, 2, 1, 3, 1, 2, 4]
+    pool = put_tar(
+        tmp_path / "pool/0.tar", {f"{at}.png": patchwork(each) for at, each in enumerate(pictures)}
+    )
+    assert "found no near-copies" in page_of(
+        dataselect.filter(pool, where="key < '3'", dedup=True).manifest, concepts=False
+    ).text("duplicates")
+    page = page_of(dataselect.filter(dedup=True).manifest, concepts=False)
+    assert "2 groups of near-copies, which hold 3 spare copies" in page.text("duplicates")
+    assert "at most one of each" in page.text("duplicates")
+    page = page_of(dataselect.filter(where="key > '2'").manifest, concepts=False)
+    assert page.numbers("duplicates") == [3, 5, 1, 6, 2] and "keeps 1 spare copy." in page.text("duplicates")
+
+
 @pytest.mark.parametrize("labels", [{}, {"label": [None, *range(1, 60)]}])
 def test_a_pool_without_images(tmp_path, labels):
     texts = {"text": [f"line {number} {MARKUP}" for number in range(60)], "n": list(range(60))}
@@ -206,13 +226,20 @@ def test_after_evaluate(ranked, tmp_path):
     assert "evaluation" in changed.sections and "has gone or changed" in changed.text("absent")
 
 
+def test_after_evaluate_on_captions(ranked, untrained_clip):  # noqa: F811
+    dataselect.evaluate(ranked.manifest, test=ranked.test, model=untrained_clip, task="retrieve", seeds=2)
+    page = page_of(ranked.manifest)
+    assert "Test image→text R@1" in page.text("header") and "R@1 by concept" in page.text("evaluation")
+    assert "the evaluation is of captions" in page.text("absent")
+
+
 def test_finer_cam_maps_follow_a_fine_tune(ranked, monkeypatch):
     pytest.importorskip("pytorch_grad_cam")
     tuning = {"train": "all", "seeds": 1, "epochs": 1, "whole_pool": False}
     dataselect.evaluate(ranked.manifest, test=ranked.test, model=ranked.backbone, **tuning)
     page = page_of(ranked.manifest, concepts=False)
-    assert page.numbers("evaluation") == 3 * page.numbers("evaluation")[:6]
-    assert [len(card["pictures"]) for card in page.cards["evaluation"]] == [1] * 6 + [2] * 12
+    assert page.numbers("evaluation") == np.repeat(page.numbers("evaluation")[::3], 3).tolist()
+    assert [len(card["pictures"]) for card in page.cards["evaluation"]] == [1, 2, 2] * 6
     monkeypatch.setitem(sys.modules, "pytorch_grad_cam", None)
     assert "grad-cam package" in page_of(ranked.manifest, concepts=False).text("absent")
 

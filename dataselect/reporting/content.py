@@ -16,7 +16,7 @@ class Card:
     """One sample. It is named first, and gets its texts and pictures when all shards are read at once."""
 
     note: str = ""
-    kept: bool | None = None  # None where that goes without saying
+    tag: str = ""  # kept, dropped, right or wrong
     heat: np.ndarray | None = None  # a grid from 0 to 1
     shard: str = ""
     key: str = ""
@@ -82,7 +82,7 @@ class Evidence:
     summary: Mapping[str, Any]
     sampled: int = 0  # test images whose concepts are known
     by_kind: Sequence[KindAccuracy] = ()
-    cams: dict[str, Sequence[Card]] = field(default_factory=dict)  # `images`, `subset` and `random`
+    cams: list[Card] = field(default_factory=list)  # per image: itself, and the two networks' maps
 
     def mean(self, kind: str, metric: str) -> float:
         return float(np.mean(self.summary[kind]["metrics"][metric]))
@@ -91,7 +91,7 @@ class Evidence:
 @dataclass
 class Content:
     name: str
-    root: str
+    pool: str
     kept: int
     candidates: int
     recipe: Mapping[str, Any]

@@ -10,7 +10,7 @@ from dataselect.errors import DataselectError, UsageError, counted
 from dataselect.manifests.formats import check_writable, piped_path, read_manifest
 from dataselect.manifests.model import Manifest
 from dataselect.manifests.places import ending, explained, local_path, publishing
-from dataselect.pool.urls import redact, split_name
+from dataselect.pool.urls import is_remote, redact, split_name
 from dataselect.reporting.content import Content
 from dataselect.reporting.page import render
 from dataselect.reporting.settings import TEST_IMAGES
@@ -18,6 +18,7 @@ from dataselect.stages import report_samples
 from dataselect.stages.choosing import Scope
 from dataselect.stages.options import GivenManifest, Options, Outcome, PathLike, Source
 from dataselect.stages.report_concepts import PoolConcepts
+from dataselect.stages.report_duplicates import add_duplicates
 from dataselect.stages.report_evaluation import add_evaluation
 from dataselect.stages.report_gallery import Gallery
 from dataselect.stages.report_subset import Subset
@@ -88,9 +89,9 @@ def _gather(name: str, subset: Subset, concepts: PoolConcepts | None, test_image
             "None of the manifest's samples is among the usable ones that it is compared with; "
             "check --within and --exclude, and the rejects in `dataselect status`."
         )
-    content = Content(
-        name, run.pool.root, int(kept.sum()), len(compared), subset.manifest.recipe, subset.has_images
-    )
+    # A page gets passed around, and the rest of a local path names its author.
+    pool = run.pool.root if is_remote(run.pool.root) else split_name(run.pool.root)[1]
+    content = Content(name, pool, int(kept.sum()), len(compared), subset.manifest.recipe, subset.has_images)
     content.remarks += _remarks(subset, kept)
     if concepts:
         concepts.add_to(content, kept, gallery)
@@ -100,6 +101,7 @@ def _gather(name: str, subset: Subset, concepts: PoolConcepts | None, test_image
     report_samples.add_picks(content, subset, gallery)
     report_samples.add_ranking(content, subset, store, gallery)
     report_samples.add_lowest_scores(content, subset, gallery)
+    add_duplicates(content, subset, gallery)
     report_samples.add_retention(content, compared, kept)
     report_samples.add_rejects(content, run, store)
     gallery.develop()

@@ -36,18 +36,17 @@ def add_cams(
     except NotImplementedError as error:
         content.absent[TITLE] = str(error)
         return
-    evidence.cams["images"] = [gallery.card(row) for row in shown.rows]
-    for kind in KINDS:
-        predicted = evaluation.predictions(kind)[0, places]
-        evidence.cams[kind] = [
-            gallery.card(row, "right" if said == label else "wrong", heat=heat)
-            for row, heat, said, label in zip(shown.rows, maps[kind], predicted, labels, strict=True)
-        ]
+    answers, classes = {kind: evaluation.predictions(kind)[0, places] for kind in KINDS}, []
+    for image, (row, label) in enumerate(zip(shown.rows, labels, strict=True)):
+        evidence.cams.append(gallery.card(row, "test image"))
+        classes.append(label)
+        for kind in KINDS:
+            classes.append(answers[kind][image])
+            tag = "right" if classes[-1] == label else "wrong"
+            evidence.cams.append(gallery.card(row, kind, tag=tag, heat=maps[kind][image]))
     gallery.develop()
-    for kind, cards in evidence.cams.items():  # by the pool's names, which the test set may lack
-        classes = labels if kind == "images" else evaluation.predictions(kind)[0, places]
-        for card, index in zip(cards, classes, strict=True):
-            card.label = evaluation.classes[index]
+    for card, index in zip(evidence.cams, classes, strict=True):  # the test set may lack the pool's names
+        card.label = evaluation.classes[index]
 
 
 def _disputed(evaluation: Evaluation, seed: int) -> np.ndarray:

@@ -136,12 +136,12 @@ class PoolConcepts:
             self.run, "heat-maps", Selection(self.run.catalog, np.unique(np.concatenate(rows)))
         )
         self.fill(store, _patch_codes)
-        usable = store.selection.only(store.usable).rows
-        return {
-            int(usable[position]): Concepts(*(each[row].values.to_numpy() for each in table.columns), 0)
-            for positions, table in store.parts(["offsets", "latents", "values"])
-            for row, position in enumerate(positions)
-        }
+        usable, patches = store.selection.only(store.usable).rows.tolist(), {}
+        for positions, table in store.parts(["offsets", "latents", "values"]):
+            for row, position in enumerate(positions):
+                codes = {name: table[name][row].values.to_numpy() for name in table.column_names}
+                patches[usable[position]] = Concepts(**codes, width=self.sae.latents)
+        return patches
 
 
 def _patch_codes(sae: "Sae", tokens: "Tensor") -> Row:

@@ -94,7 +94,7 @@ def add_lowest_scores(content: Content, subset: Subset, gallery: Gallery) -> Non
         content.absent["Lowest mimic scores"] = "No mimic-train has scored the pool as it is now."
         return
     content.lowest = [
-        gallery.card(row, number(score), kept=bool(subset.kept[row]) if content.lowest_of_pool else None)
+        gallery.card(row, number(score), tag=subset.fate(row))
         for row, score in zip(rows, scores[lowest], strict=True)
         if row >= 0
     ]
@@ -125,7 +125,7 @@ def add_retention(content: Content, compared: Selection, kept: np.ndarray) -> No
 
 
 def add_rejects(content: Content, run: Run, store: Store | None) -> None:
-    counts, examples = Counter[str](), {}
+    counts, examples = Counter[str](), dict[str, str]()
     for shard, key, reason in _rejects(run, store):
         counts[reason] += 1
         examples.setdefault(reason, f"{shard} {key}")

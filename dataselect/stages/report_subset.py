@@ -45,6 +45,9 @@ class Subset:
     def mask(self, selection: Selection) -> np.ndarray:
         return self.kept[selection.rows]
 
+    def fate(self, row: int) -> str:
+        return "kept" if self.kept[row] else "dropped"
+
     def scores(self, column: str) -> np.ndarray | None:
         """A float per row, NaN for an empty cell. None unless the manifest has some."""
         if column not in self.manifest.table.column_names:
