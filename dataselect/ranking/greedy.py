@@ -21,7 +21,6 @@ EVALUATIONS_PER_CALL = 50_000
 EXACT_ROWS = 10_000
 """In larger classes, coverage's old bounds are discounted: see `_discount`."""
 
-DISCOUNT_POWER = 0.93
 DISCOUNT_GROWTH = 0.005  # the bounds are discounted each time the set has grown by this share
 WATCHED_SAMPLES = 64
 
@@ -98,8 +97,10 @@ def _discount(objective: Objective, state: State) -> None:
     learn that its own gain has fallen as much. This foresees that, at the price of seeing late the odd
     sample whose gain has held up.
     """
-    watched = np.arange(WATCHED_SAMPLES) * len(state.order) // WATCHED_SAMPLES
-    state.unit[0] = _total_gain(objective, watched) ** DISCOUNT_POWER or state.unit[0]
+    count = len(state.order)
+    power = np.clip(1 - 15 / count**0.5, 0.5, 0.93)  # the more samples, the better the runner-up
+    watched = np.arange(WATCHED_SAMPLES) * count // WATCHED_SAMPLES
+    state.unit[0] = _total_gain(objective, watched) ** power or state.unit[0]
 
 
 def _objective_kernel(function: Callable[..., Any]) -> Any:
