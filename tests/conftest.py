@@ -19,3 +19,11 @@ def backbone(tmp_path_factory):
     model.pretrained_cfg["input_size"] = (3, 32, 32)
     timm.models.save_for_hf(model, folder, model_args=shape, safe_serialization=True)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory, backbone):
+    """Every stage, run once by the real command on a tiny pool."""
+    from whole_job import WholeJob
+
+    return WholeJob.run_in(tmp_path_factory.mktemp("job"), backbone)

@@ -1,12 +1,6 @@
-import hashlib
-import io
-import threading
-import time
 import traceback
 import uuid
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import fsspec
 import pytest
@@ -24,47 +18,17 @@ from pool_files import (
     scan,
     tar_bytes,
 )
+from servers import web_server
 
 from dataselect.errors import BadShard, DataselectError, UsageError
 from dataselect.pool import reading, remote, sources
 
 
-class Handler(SimpleHTTPRequestHandler):
-    """Serves a folder. Each request for a file's content first suffers the next of `server.faults`."""
-
-    def send_head(self):
-        path = Path(self.translate_path(self.path))
-        if self.server.status:
-            return self.send_error(self.server.status)
-        if not path.is_file():
-            return super().send_head()
-        fault = self.server.faults.pop(0) if self.command == "GET" and self.server.faults else None
-        if fault == "busy":
-            return self.send_error(503)
-        whole, asked = path.read_bytes(), self.headers["Range"] if self.server.has_ranges else None
-        data = whole[int(asked[6:-1]) :] if asked else whole
-        self.send_response(206 if asked else 200)
-        self.send_header("Content-Length", str(len(data)))
-        self.send_header("ETag", f'"{hashlib.sha256(whole).hexdigest()}"')
-        self.end_headers()
-        if fault:
-            self.wfile.write(data[: len(data) // 3])
-            time.sleep(0.5 if fault == "stall" else 0.02)
-        return None if fault else io.BytesIO(data)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "RETRY_WAITS", (0,) * 4)
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
-        server.faults, server.status, server.has_ranges = [], None, True
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with web_server(tmp_path) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -1,51 +1,24 @@
 """Against a real S3 server on loopback. Needs `rclone` on the PATH and the s3fs package."""
 
-import os
-import re
-import shutil
-import subprocess
 import traceback
 
 import fsspec
 import pytest
 from pool_files import catalog, hub_images, numbered, picture, put, put_parquet, put_tar, samples, scan
+from servers import KEY, SECRET, s3_server
 
 from dataselect.errors import DataselectError, PendingShard
 from dataselect.pool import reading
-
-pytest.importorskip("s3fs")
-pytestmark = pytest.mark.skipif(not shutil.which("rclone"), reason="rclone is not installed")
 
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """The folder that is served as s3://bucket."""
-    (tmp_path / "bucket").mkdir()
-    command = [
-        "rclone",
-        "serve",
-        "s3",
-        tmp_path,
-        "--addr",
-        "127.0.0.1:0",
-        "--auth-key",
-        "test-key,test-secret",
-    ]
-    options = ["--dir-cache-time", "0s", "--config", os.devnull]
-    with subprocess.Popen([*command, *options], stderr=subprocess.PIPE, text=True) as server:
-        try:
-            found = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in server.stderr)
-            settings = {
-                "endpoint_url": next(filter(None, found))[0],
-                "key": "test-key",
-                "secret": "test-secret",
-            }
-            monkeypatch.setitem(fsspec.config.conf, "s3", settings)
-            monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-            monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-            yield tmp_path / "bucket"
-        finally:
-            server.kill()
+    with s3_server(tmp_path, monkeypatch, cache="0s") as endpoint:
+        monkeypatch.setitem(
+            fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": KEY, "secret": SECRET}
+        )
+        yield tmp_path / "bucket"
 
 
 def test_s3_gives_what_the_disk_does(bucket):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from dataselect.errors import DataselectError
-from dataselect.manifests.places import filesystem, local_path
+from dataselect.manifests.places import explained, filesystem, local_path
 from dataselect.pool.urls import redact
 from dataselect.work.files import sync
 from dataselect.work.locks import lock, try_lock
@@ -50,6 +50,17 @@ def check_folder(place: str, root: str | None) -> None:
             f"{redact(place)} holds {foreign[0]!r}, which an export did not write: "
             "give -o a new or empty folder."
         )
+
+
+def check_upload(place: str) -> None:
+    """A store has no way to ask whether we may write at `place`, other than trying."""
+    with explained("write", place):
+        storage, path = filesystem(place)
+        folder = path.rstrip("/") if place.endswith("/") else path.rpartition("/")[0]
+        probe = f"{folder}/{STAGING}{uuid.uuid4().hex}"
+        storage.makedirs(folder, exist_ok=True)
+        storage.pipe_file(probe, b"")
+        storage.rm_file(probe)
 
 
 def staged(place: str, scratch: Path | None) -> AbstractContextManager[Staging]:

@@ -2,9 +2,10 @@
 
 import io
 import math
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -28,6 +29,9 @@ UPRIGHT = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 TOO_LARGE = f"the image is over the limit of {MAX_PIXELS // 10**6} million pixels"
+# Larger images take turns, or each thread might hold a gigabyte. A baseline JPEG shrinks as it is decoded.
+LARGE_PIXELS = 30_000_000
+_LARGE = threading.Lock()
 
 # Pillow warns of large images and odd metadata, once per image and without naming it. We have our own limit.
 warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImagePlugin)$")
@@ -57,7 +61,13 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise BadSample(TOO_LARGE)
-        yield image
+        if image.width * image.height > LARGE_PIXELS and (
+            image.format != "JPEG" or "progressive" in image.info
+        ):
+            with _LARGE, closing(image):
+                yield image
+        else:
+            yield image
     except (BadSample, MemoryError):
         raise
     except Exception as error:  # Pillow's readers raise nearly anything on damaged bytes

@@ -46,6 +46,13 @@ def check_destination(output: PathLike | None, run: Run | None = None) -> None:
         check_output(os.fspath(output), run.pool.root if run else None)
         if run and run.catalog.path:
             check_columns(os.fspath(output), run.catalog.columns)
+        # Parts would come upon each other's trial files.
+        if run and not (
+            local_path(os.fspath(output)) or run.options.get("dry_run") or run.options.get("part")
+        ):
+            from dataselect.manifests.staging import check_upload
+
+            check_upload(os.fspath(output))
 
 
 def find_rows(run: Run, manifest: Manifest, option: str) -> np.ndarray:
