@@ -186,6 +186,24 @@ def test_with_mimic_a_better_copy_with_a_wrong_label_goes(tmp_path):
     assert set(keys(dataselect.filter(dedup=True))) >= set(everything[120:])
 
 
+def test_an_interrupted_search_carries_on(pool, monkeypatch):
+    monkeypatch.setenv("DATASELECT_CHECKPOINT_SECONDS", "0")
+    monkeypatch.setattr(search, "BLOCK", 2)
+    asked, likeness = [], search.likeness
+
+    def interrupted(thumbnails, first, second):
+        asked.append(first.tolist())
+        if len(asked) == 3:
+            raise KeyboardInterrupt
+        return likeness(thumbnails, first, second)
+
+    monkeypatch.setattr(search, "likeness", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        dataselect.filter(pool, dedup=True, workers=1)
+    assert keys(dataselect.filter(pool, dedup=True, workers=1)) == ["c", "a0", "b2"]
+    assert asked[3] == asked[2] != asked[0]
+
+
 def test_unlike_drops_every_copy_of_a_test_image_and_names_it(tmp_path, pool):
     put(tmp_path / "test/broken.jpg", b"no image")
     put(tmp_path / "test/other.jpg", jpeg(scene(9)))

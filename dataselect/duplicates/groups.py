@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from scipy import sparse
 
+from dataselect.arrays import Checkpoint
 from dataselect.duplicates.likeness import THRESHOLD, likeness
 from dataselect.duplicates.search import NEIGHBORS, Finder
 from dataselect.duplicates.thumbnails import Thumbnails
@@ -17,12 +18,15 @@ def quality(sizes: np.ndarray) -> np.ndarray:
     return np.argsort(np.lexsort((-sizes[:, 2], -sizes[:, 0] * sizes[:, 1])))
 
 
-def find_groups(finder: Finder) -> np.ndarray:
+def find_groups(finder: Finder, checkpoint: Checkpoint | None = None) -> np.ndarray:
     """Each image's group, named by its centre: the best image in it, of which every other is a copy."""
     rows, alike = np.arange(len(finder.thumbnails)), finder.first_alike
     places, distinct = quality(finder.thumbnails.sizes), finder.distinct
     pairs = np.concatenate(
-        [np.stack([rows, alike], 1)[alike != rows], finder.pairs(distinct, distinct, "duplicates")]
+        [
+            np.stack([rows, alike], 1)[alike != rows],
+            finder.pairs(distinct, distinct, "duplicates", checkpoint),
+        ]
     )
     centres = gather(finder.thumbnails, pairs, places)
     # A tight cluster in a burst has only its own members for neighbours, but the centres find each other.

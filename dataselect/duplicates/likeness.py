@@ -6,9 +6,9 @@ from dataselect.duplicates.alignment import align, blurred, in_common, shared
 from dataselect.duplicates.thumbnails import FINE, Thumbnails
 from dataselect.graph.classes import blocks
 
-THRESHOLD = 0.8  # the likeness from which two images are copies
+THRESHOLD = 0.88  # the likeness from which two images are copies
 LEAST_OVERLAP = 0.7  # of each image's width and height
-COARSE_MATCH = 0.8  # spares the fine thumbnails most pairs
+COARSE_MATCH = 0.85  # spares the fine thumbnails most pairs
 NOISE = 2.0  # in squared grey levels: what rounding and compression leave in a flat region
 REGION = FINE // 4
 REGIONS = np.array(  # averages over each span of REGION pixels, half a region apart
@@ -25,7 +25,9 @@ def likeness(thumbnails: Thumbnails, first: np.ndarray, second: np.ndarray) -> n
     for ordered, wide in ((pairs, True), (pairs[:, ::-1], False)):
         for block in blocks(np.flatnonzero(found < THRESHOLD), COARSE_BLOCK):
             warps, match = _roughly_aligned(thumbnails, ordered[block], wide)
-            for near in blocks(np.flatnonzero(match >= COARSE_MATCH), FINE_BLOCK):
+            close = np.flatnonzero(match >= COARSE_MATCH)
+            close = close[_colours_agree(thumbnails, ordered[block[close]], warps[close], slack=2)]
+            for near in blocks(close, FINE_BLOCK):
                 rows = block[near]
                 found[rows] = np.maximum(found[rows], _compared(thumbnails, ordered[rows], warps[near]))
     return found
@@ -40,10 +42,13 @@ def _roughly_aligned(thumbnails: Thumbnails, pairs: np.ndarray, wide: bool) -> t
     return warps, align(first, second, warps, 5 if wide else 8)
 
 
+def _softness(thumbnails: Thumbnails, pairs: np.ndarray) -> np.ndarray:
+    """Passes of blur. Tiny images get more, since their compression shows in a thumbnail."""
+    return 1 + FINE**2 // np.maximum(thumbnails.sizes[pairs, :2].min((1, 2)), 12) ** 2
+
+
 def _compared(thumbnails: Thumbnails, pairs: np.ndarray, warps: np.ndarray) -> np.ndarray:
-    # Tiny images are compared more softly, since their compression shows in a thumbnail.
-    smallest = thumbnails.sizes[pairs, :2].min((1, 2))
-    softness = 1 + FINE**2 // np.maximum(smallest, 12) ** 2
+    softness = _softness(thumbnails, pairs)
     first, second = (thumbnails.fine[rows].astype(np.float32) for rows in pairs.T)
     align(blurred(first, softness + 1), blurred(second, softness + 1), warps, 8)
     first, second = in_common(first, second, warps)
@@ -51,16 +56,19 @@ def _compared(thumbnails: Thumbnails, pairs: np.ndarray, warps: np.ndarray) -> n
     plausible = (
         (shared(warps) >= LEAST_OVERLAP)
         & (np.abs(first - second).mean((1, 2)) <= 3 + 0.4 * contrast)
-        & (_colour_difference(thumbnails, pairs, warps) <= 14 + 2 * softness)
+        & _colours_agree(thumbnails, pairs, warps)
     )
     return np.where(plausible, _worst_region(_detail(first, softness), _detail(second, softness)), 0)
 
 
-def _colour_difference(thumbnails: Thumbnails, pairs: np.ndarray, warps: np.ndarray) -> np.ndarray:
-    """The largest anywhere, in levels."""
+def _colours_agree(
+    thumbnails: Thumbnails, pairs: np.ndarray, warps: np.ndarray, slack: int = 0
+) -> np.ndarray:
+    """Everywhere and on average, to within the levels that strong compression shifts them by."""
     first, second = thumbnails.coarse[pairs.T].astype(np.float32)
     planes = (in_common(first[:, plane], second[:, plane], warps) for plane in (1, 2))
-    return np.abs([blurred(a - b, 1) for a, b in planes]).max((0, 2, 3))
+    gaps, softness = np.abs([blurred(a - b, 1) for a, b in planes]), _softness(thumbnails, pairs) + slack
+    return (gaps.max((0, 2, 3)) <= 14 + 2 * softness) & (gaps.mean((2, 3)).max(0) <= 3 + softness)
 
 
 def _detail(images: np.ndarray, softness: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from hashlib import sha256
 import numpy as np
 import torch
 
-from dataselect.arrays import Allocate, Graph
+from dataselect.arrays import Allocate, Checkpoint, Graph, NoCheckpoint
 from dataselect.devices import torch_threads
 from dataselect.duplicates.descriptors import WIDTH, Descriptor
 from dataselect.duplicates.likeness import THRESHOLD, likeness
@@ -59,9 +59,13 @@ class Finder:
                 vectors[rows] = block
             return DenseSpace(vectors)
 
-    def pairs(self, queries: np.ndarray, members: np.ndarray, name: str) -> np.ndarray:
+    def pairs(
+        self, queries: np.ndarray, members: np.ndarray, name: str, checkpoint: Checkpoint | None = None
+    ) -> np.ndarray:
         """int64 [pairs, 2]: each query with those of its nearest members that are copies of it."""
-        found = []
+        checkpoint = checkpoint or NoCheckpoint()
+        saved = checkpoint.load() or {"pairs": np.empty((0, 2), np.int64), "done": np.array(0)}
+        found, done = [saved["pairs"]], saved["done"].copy()
         with torch_threads(1), self.progress.task(name, len(queries), "images") as advance:
             search, block = self._search(members)
 
@@ -71,10 +75,13 @@ class Finder:
                 pairs = np.stack([rows[places[0]], near.neighbors[places]], 1)
                 return pairs[likeness(self.thumbnails, *pairs.T) >= THRESHOLD]
 
-            parts = blocks(queries, block)
+            parts = blocks(queries[done:], block)
+            advance(int(done))
             for rows, pairs in zip(parts, ordered_map(copies, parts, self.workers), strict=True):
                 found.append(pairs)
+                done += len(rows)
                 advance(len(rows))
+                checkpoint.offer(lambda: {"pairs": np.concatenate(found), "done": done})
         return np.concatenate(found)
 
     def _search(self, members: np.ndarray) -> tuple[Callable[[np.ndarray], Graph], int]:

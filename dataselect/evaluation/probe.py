@@ -10,7 +10,7 @@ from dataselect.graph.classes import blocks
 from dataselect.progress import Advance, ignore
 
 BLOCK = 4096  # rows in memory at a time
-RIDGE = 1.0  # times the features' total variance, so that it suits any model
+RIDGE = 0.3  # times the features' total variance, so that it suits any model
 UNSEEN = -1e4  # the score of a class that had no training sample
 
 

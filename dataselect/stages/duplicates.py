@@ -70,7 +70,7 @@ def find_copies(run: Run, samples: Selection) -> dict[str, np.ndarray]:
         from dataselect.duplicates.likeness import likeness
 
         finder = _finder(run, [thumbnails(run, samples).store], scratch)
-        centres = find_groups(finder)
+        centres = find_groups(finder, scratch)
         rows = np.flatnonzero(np.bincount(centres)[centres] > 1)
         columns = {
             "position": rows,
@@ -92,7 +92,7 @@ def find_matches(run: Run, samples: Selection, test: Features, spared: Sequence[
     def make(scratch: Scratch) -> dict[str, Any]:
         finder = _finder(run, [thumbnails(run, samples).store, test.store], scratch)
         own, others = np.split(np.arange(len(finder.thumbnails)), [len(samples)])
-        pairs = finder.pairs(own, others, "unlike")
+        pairs = finder.pairs(own, others, "unlike", scratch)
         positions, firsts = np.unique(pairs[:, 0], return_index=True)
         tested = test.store.selection.only(test.store.usable).table(["shard", "key"])
         table = samples.table(["shard", "key"]).take(positions)

@@ -29,7 +29,7 @@ from dataselect.work.plan import Step
 from dataselect.work.results import Result, digest
 from dataselect.work.scratch import Scratch
 
-VERSION = 1
+VERSION = 2
 WEIGHT_BYTES = {"head": 1 << 20, "all": 100 << 20}  # per model, for the estimate of the disk
 
 

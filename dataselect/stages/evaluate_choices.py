@@ -1,6 +1,7 @@
 """What `evaluate` works out for itself: the task, the model that judges, and the samples to train on."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,7 +60,8 @@ def _selectors(run: Run, recipe: Mapping[str, Any]) -> Iterator[str]:
     if "extract" in recipe and recipe.get("rank", {}).get("method") != "random":
         yield recipe["extract"]["backbone"]
     rules, trained = recipe.get("filter", {}), run.remembered("mimic-train")
-    if rules.get("mimic") or "_score" in rules.get("where", "").lower() or (trained and not recipe):
+    scored = re.search("mimic_score|keep_probability|clip_score", rules.get("where", ""), re.IGNORECASE)
+    if rules.get("mimic") or scored or (trained and not recipe):
         yield trained.get("model") or IMAGE_MODEL
     if recipe.get("within"):
         yield from _selectors(run, recipe["within"])

@@ -15,7 +15,7 @@ from dataselect.stages.evaluate_results import CAPTIONS, WEIGHTS
 from dataselect.work.results import Result, digest
 from dataselect.work.scratch import Scratch
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)

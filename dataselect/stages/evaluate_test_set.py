@@ -90,7 +90,7 @@ def _readings(run: Run, pool: Annotations, request: TestRequest, role: str) -> I
     typed: dict[str, Any] = {"metadata": request.metadata, "on": pool.on} if request.metadata else {}
     plain = open_beside(run, request.source, "--test", **typed)
     tables = [(typed, plain)]
-    if pool.metadata and not request.metadata and _keys_differ(run.catalog, plain.catalog):
+    if pool.metadata and not request.metadata and _keys_differ(run.catalog, plain.catalog, pool.on):
         shared = {"metadata": pool.metadata, "on": pool.on}
         with suppress(DataselectError):  # the table may be about the pool alone
             tables.append((shared, open_beside(run, request.source, "--test", **shared)))
@@ -102,11 +102,15 @@ def _readings(run: Run, pool: Annotations, request: TestRequest, role: str) -> I
         yield from (*named, *(table for table, _ in tables))
 
 
-def _keys_differ(pool: Catalog, test: Catalog) -> bool:
+def _keys_differ(pool: Catalog, test: Catalog, on: str | None) -> bool:
     """Where both number their samples from 0, the pool's table would give test images others' labels."""
     if pool.path is None or test.path is None:
         return False
-    return not pc.any(pc.is_in(pool.table(["key"])["key"], test.table(["key"])["key"])).as_py()
+    column = on if on and _column(pool, on) and _column(test, on) else "key"
+    ours, theirs = (
+        each.table([_column(each, column) or column]).column(0).cast(pa.string()) for each in (pool, test)
+    )
+    return not pc.any(pc.is_in(ours, theirs)).as_py()
 
 
 def _having(side: Run, role: str) -> tuple[Selection, list[str]]:
