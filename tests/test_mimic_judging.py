@@ -111,6 +111,17 @@ def test_leaving_a_sample_out_in_closed_form_matches_refitting():
     assert error(closed) < 0.05 * error(leaky)
 
 
+@pytest.mark.parametrize("count", [2, 20, 700])
+def test_neighbours_found_by_groups_are_those_of_all_pairs(count, monkeypatch):
+    monkeypatch.setattr(experts, "fast_dtype", lambda device: torch.float32)  # bf16 has ties
+    points, rows = torch.tensor(clusters([count + 1])[0]), torch.arange(count + 1)
+    found = experts.Neighbors(points[:count], torch.eye(WIDTH), rows[:count])
+    cosines = (F.normalize(points) @ F.normalize(points[:count]).T).fill_diagonal_(-2)
+    members = torch.where(rows < count, rows, -1)
+    nearest = cosines.gather(1, found.find(points, members))
+    torch.testing.assert_close(nearest, cosines.topk(min(30, count - 1)).values)
+
+
 def test_the_noise_models_gradient_matches_finite_differences():
     torch.manual_seed(0)
     tables = torch.randn(2, 50, 4), torch.randn(4), torch.rand(50), torch.rand(50, 4)

@@ -16,7 +16,8 @@ from dataselect.mimic.features import blocks
 SHRINKAGE = 0.5  # of the covariance towards a sphere
 NEIGHBORHOODS = (5, 30)
 SHARES_KEPT = 8  # classes per sample
-SIMILARITY_CELLS = 1 << 24
+SIMILARITY_CELLS = 1 << 22
+GROUP = 16
 
 
 @dataclass(frozen=True)
@@ -74,23 +75,32 @@ class Discriminant:
         self.prior_count = (0.4 / spread.clamp(min=1e-6)).clamp(max=10)  # imagined samples at the pool's mean
 
     def logits(self, points: Tensor, members: Tensor) -> Tensor:
-        own, white = self.shares.dense(members), points @ self.whiten
-        others = (self.counts - own).clamp(min=0) + self.prior_count
-        square, dots = white.square().sum(1, keepdim=True), white @ self.sums.T
+        own, white = self.shares.dense(members), _fast_product(points, self.whiten)
+        others = (self.counts - own).clamp_(min=0).add_(self.prior_count)
+        square, dots = white.norm(dim=1, keepdim=True).square_(), white @ self.sums.T
         to_mean = (dots - own * square) / others
-        mean_square = (self.sums.square().sum(1) - 2 * own * dots + own.square() * square) / others.square()
-        distance = square - 2 * to_mean + mean_square + self._own_covariance(white, own, others)
+        mean_square = (self.sums.square().sum(1) - own * (2 * dots - own * square)) / others.square()
+        distance = square - 2 * to_mean + mean_square + self._own_covariance(square, dots, own, others)
         # The log makes the tails heavy: an image far from every class is not thereby a sure case.
-        return -(distance.clamp(min=1e-3) / (1 + 1 / others)).log()
+        return distance.clamp_(min=1e-3).div_(1 + 1 / others).log_().neg_()
 
-    def _own_covariance(self, white: Tensor, own: Tensor, others: Tensor) -> Tensor:
-        """What squared distances gain once a member's residual leaves the covariance (Sherman–Morrison)."""
-        means = self.sums / (self.counts + self.prior_count)[:, None]
-        residual = own.sum(1, keepdim=True) * white - own @ means
-        along = (residual * white).sum(1, keepdim=True)
-        offsets = along - (residual @ self.sums.T - own * along) / others
+    def _own_covariance(self, square: Tensor, dots: Tensor, own: Tensor, others: Tensor) -> Tensor:
+        """What squared distances gain once a member's residual leaves the covariance (Sherman–Morrison).
+
+        The residual, mass · point − blend @ sums, is needed only in its products, so it is never formed.
+        """
+        mass, blend = own.sum(1, keepdim=True), own / (self.counts + self.prior_count)
+        with_sums = mass * dots - torch.linalg.multi_dot([blend, self.sums, self.sums.T])
+        with_point = mass * square - (blend * dots).sum(1, keepdim=True)
+        with_itself = mass * with_point - (blend * with_sums).sum(1, keepdim=True)
+        offsets = with_point - (with_sums - own * with_point) / others
         step = self.step * (1 + (own.square() / others).sum(1, keepdim=True))
-        return step * offsets.square() / (1 - step * residual.square().sum(1, keepdim=True)).clamp(min=0.1)
+        return offsets.square_().mul_(step / (1 - step * with_itself).clamp(min=0.1))
+
+
+def _fast_product(points: Tensor, matrix: Tensor) -> Tensor:
+    dtype = fast_dtype(points.device)
+    return (points.to(dtype) @ matrix.to(dtype)).float()
 
 
 class Neighbors:
@@ -98,23 +108,38 @@ class Neighbors:
 
     def __init__(self, points: Tensor, scatter: Tensor, labels: Tensor) -> None:
         # Partial whitening stops a few directions of large variance from choosing the neighbours.
-        ridge = (scatter.trace() / len(scatter) + 1e-6) * torch.eye(len(scatter), device=points.device)
-        self.whiten = torch.linalg.inv(torch.linalg.cholesky(scatter + ridge)).T
-        self.keys, self.labels = self._keys(points), labels
+        identity = torch.eye(len(scatter), device=points.device)
+        root = torch.linalg.cholesky(scatter + (scatter.trace() / len(scatter) + 1e-6) * identity)
+        self.whiten = torch.linalg.solve_triangular(root, identity, upper=False).T
+        self.labels, self.k = labels, min(NEIGHBORHOODS[-1], len(labels) - 1)
+        self.groups = max(-(-len(labels) // GROUP), self.k)
+        keys = self._keys(points)
+        self.keys = F.pad(keys, (0, 0, 0, self.groups * GROUP - len(keys)))
+        self.of_members = self._find(keys, torch.arange(len(keys), device=keys.device))
 
     def _keys(self, points: Tensor) -> Tensor:
-        return F.normalize(points @ self.whiten, dim=1).to(fast_dtype(points.device))
+        white = _fast_product(points, self.whiten)
+        return F.normalize(white, dim=1, out=white).to(fast_dtype(points.device))
 
     def find(self, points: Tensor, members: Tensor) -> Tensor:
         """[points, k]: the neighbours' labels, nearest first."""
-        size = max(SIMILARITY_CELLS // len(self.keys), 64)
-        return torch.cat([self._find(points[block], members[block]) for block in blocks(len(points), size)])
+        nearest, outside = self.of_members[members], members < 0
+        if outside.any():
+            nearest[outside] = self._find(self._keys(points[outside]), members[outside])
+        return nearest
 
-    def _find(self, points: Tensor, members: Tensor) -> Tensor:
-        similarities = self._keys(points) @ self.keys.T
+    def _find(self, queries: Tensor, members: Tensor) -> Tensor:
+        size = max(SIMILARITY_CELLS // len(self.keys), 256)
+        return torch.cat([self._nearest(queries[part], members[part]) for part in blocks(len(queries), size)])
+
+    def _nearest(self, queries: Tensor, members: Tensor) -> Tensor:
+        similarities = queries @ self.keys.T
         inside = (members >= 0).nonzero()[:, 0]
-        similarities[inside, members[inside]] = -2
-        return self.labels[similarities.topk(min(NEIGHBORHOODS[-1], len(self.keys) - 1), dim=1).indices]
+        similarities[inside, members[inside]] = similarities[:, len(self.labels) :] = -2
+        # `topk` is slow, and the best k lie in the k strided groups that have the largest maxima.
+        groups = similarities.view(-1, GROUP, self.groups).amax(1).topk(self.k, sorted=False).indices
+        columns = (groups[:, :, None] + self.groups * torch.arange(GROUP, device=groups.device)).flatten(1)
+        return self.labels[columns.gather(1, similarities.gather(1, columns).topk(self.k).indices)]
 
 
 def neighbor_logits(nearest: Tensor, prior: Tensor) -> list[Tensor]:

@@ -45,7 +45,8 @@ class Standardiser(nn.Module):
         return fitted
 
     def forward(self, vectors: Tensor) -> Tensor:
-        return (F.normalize(vectors, dim=1) - self.mean) / self.std
+        lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True).clamp(min=1e-12)
+        return (vectors / lengths).sub_(self.mean).div_(self.std)
 
     def read(self, vectors: np.ndarray, rows: np.ndarray | slice) -> Tensor:
         return self(take(vectors, rows, self.mean.device))

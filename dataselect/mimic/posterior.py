@@ -46,7 +46,6 @@ class LabelJudge:
         self.members = torch.arange(len(labels), device=labels.device)
         self.scatter = points.T @ points
         self.neighbors = Neighbors(points, self.scatter, labels)
-        self.nearest = self.neighbors.find(points, self.members)
         given = Shares(labels[:, None], points.new_ones(len(labels), 1), classes)
         self.frequency = self.chance = given.counts() / len(labels)
         self.block_rows = max(BLOCK_CELLS // classes, 2048)
@@ -71,10 +70,7 @@ class LabelJudge:
         self.confusable = max(1 - (self.confusion.diag().sum() / self.totals.sum()).item(), 0.0)
 
     def _experts(self, points: Tensor, members: Tensor) -> Tensor:
-        inside = members >= 0
-        nearest = self.nearest[members]
-        if not inside.all():
-            nearest[~inside] = self.neighbors.find(points[~inside], members[~inside])
+        nearest = self.neighbors.find(points, members)
         logits = [self.discriminant.logits(points, members), *neighbor_logits(nearest, self.prior)]
         experts = torch.stack(logits if self.opinion is None else [*logits, self.opinion(points)])
         return experts.sub_(experts.mean(2, keepdim=True))
@@ -91,7 +87,8 @@ class LabelJudge:
         return Evidence(experts, self.prior.log(), labels, self.chance[labels], confusion)
 
     def _member_evidence(self, members: Tensor, rescale: bool = False) -> Evidence:
-        return self.evidence(self.points[members], self.labels[members], members, rescale)
+        points = self.points if len(members) == len(self.points) else self.points[members]
+        return self.evidence(points, self.labels[members], members, rescale)
 
     def fit(self) -> NoiseModel:
         chosen = self.members[sample_rows(len(self.members), self.block_rows)]

@@ -13,6 +13,7 @@ from dataselect.mimic.features import blocks, sample_rows
 
 FITTED_ROWS = 1 << 14
 BLOCK_ROWS = 1 << 18
+MIXTURE_POINTS = 512  # evenly spaced quantiles, which stand for all the weights
 VOTES_SHARE = 0.15  # of the log-odds, where the reference votes too
 # Adam's steps do not grow with the number of votes, and `mu_eps` keeps any one vote from being certain.
 FIT = {"optimizer": "adam", "lr": 0.1, "lr_scheduler": "linear", "mu_eps": 0.02}
@@ -48,7 +49,9 @@ def gmm_voter(weights: np.ndarray, noise: float, seed: int) -> Voter:
         mixture = GaussianMixture(
             2, covariance_type="spherical", means_init=start, init_params="random", random_state=seed
         )
-        mixture.fit(weights[:, None].astype(np.float64))
+        ordered = np.sort(weights)
+        stride = -(-len(ordered) // MIXTURE_POINTS)
+        mixture.fit(ordered[stride // 2 :: stride, None].astype(np.float64))
     # One cut between the means: the wider component also owns the far tail on the other side.
     between = np.linspace(mixture.means_.min(), mixture.means_.max(), 256)
     cut = between[(mixture.predict(between[:, None]) == mixture.means_.argmax()).argmax()]
