@@ -22,6 +22,7 @@ with sync_playwright() as playwright:
     page.goto(Path(sys.argv[1]).absolute().as_uri())
     page.add_style_tag(content=EXCERPT)
     shot = Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB")
-shot.quantize(256, kmeans=2, dither=Image.Dither.NONE).save(
+# Fewer levels keep the file small. Their steps start from white, which stays white.
+shot.point(lambda level: 255 - (255 - level) // 8 * 8).save(
     Path(__file__).with_name("report.png"), optimize=True
 )

@@ -79,7 +79,7 @@ class Finder:
             advance(int(done))
             for rows, pairs in zip(parts, ordered_map(copies, parts, self.workers), strict=True):
                 found.append(pairs)
-                done += len(rows)
+                done[()] += len(rows)
                 advance(len(rows))
                 checkpoint.offer(lambda: {"pairs": np.concatenate(found), "done": done})
         return np.concatenate(found)

@@ -13,7 +13,7 @@ from dataselect.pool.urls import absolute, ending, redact
 MAX_BYTES = 64 << 20
 HEADING = re.compile(r"(class|label|category)?[ _]?(names?|ids?)?|classes|labels|categories|index", re.I)
 # `0 cat`, `0: cat`, `0,cat` or `n02123045 tabby`
-NUMBERED = re.compile(r'"?(\d+|n\d{8})(?:\.0)?"?(?:\s*[,;:|\t]\s*|[.)]?\s+)(\S.*)')
+NUMBERED = re.compile(r'"?(\d+|n\d{8})(?:\.0)?"?(?: *([,;:|\t])\s*|[.)]?\s+)(\S.*)')
 WAY_OUT = "give one name a line, or `NUMBER name` on each line, in UTF-8"
 
 
@@ -64,26 +64,31 @@ def _from_lines(text: str, is_table: bool) -> list[tuple[str, str]]:
     first = next((place for place, found in enumerate(numbered) if found), len(lines))
     # Up to three lines of title and header may stand above numbered ones.
     if first <= 3 and len(lines) - first > first and all(numbered[first:]):
-        return [(found[1], _cell(found[2], is_table)) for found in numbered[first:] if found]
+        return [
+            (found[1], _cell(found[3], found[2] if is_table else None)) for found in numbered[first:] if found
+        ]
     if 2 * sum(map(bool, numbered)) > len(lines):
         odd = next(line for line, found in zip(lines, numbered, strict=True) if not found)
         raise Unreadable(f"most lines have a number, but {odd[:40]!r} has none")
-    if is_table and lines and all(len(_cells(line)) > 1 for line in lines):
-        return [_pair(_cells(line)) for line in lines]
-    return [(str(label), _cell(line, is_table)) for label, line in enumerate(lines)]
+    for delimiter in "\t;," if is_table and lines else "":
+        if all(len(_cells(line, delimiter)) > 1 for line in lines):
+            return [_pair(_cells(line, delimiter)) for line in lines]
+    return [(str(label), _cell(line, None)) for label, line in enumerate(lines)]
 
 
 def _is_heading(line: str) -> bool:
     return all(HEADING.fullmatch(cell.strip(' ":')) for cell in re.split(r"[,;\t]", line))
 
 
-def _cells(line: str) -> list[str]:
-    delimiter = next((mark for mark in "\t;" if mark in line), ",")
+def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
-def _cell(text: str, is_table: bool) -> str:
-    return _cells(text)[0] if is_table or (text[0] == text[-1] == '"') else text
+def _cell(text: str, delimiter: str | None) -> str:
+    """The first cell. Only the row's own delimiter ends it, since a name may hold any of the others."""
+    if delimiter:
+        return _cells(text, delimiter)[0]
+    return _cells(text, ",")[0] if text[0] == text[-1] == '"' else text
 
 
 def _pair(cells: list[str]) -> tuple[str, str]:

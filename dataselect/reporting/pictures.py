@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 SIDE = 224  # pixels; about 10 kB each
-HEAT_COLOURS = np.array([[40, 20, 110], [200, 40, 110], [255, 140, 30], [255, 240, 120]], np.float32)
+HEAT_COLOURS = np.array([[110, 20, 150], [235, 40, 90], [255, 140, 10], [255, 240, 60]], np.float32)
 
 
 def embedded(pixels: np.ndarray) -> str:
@@ -24,6 +24,7 @@ def with_heat(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
     stops = np.linspace(0, 1, len(HEAT_COLOURS))
     colour = np.stack([np.interp(level, stops, channel) for channel in HEAT_COLOURS.T], axis=-1)
     level = level[..., None]
-    dimmed = 0.3 * pixels.mean(-1, keepdims=True) + 0.45 * pixels
-    lit = 0.5 * pixels + 0.5 * colour
+    grey = pixels.mean(-1, keepdims=True)
+    dimmed = 0.25 * grey + 0.55 * pixels
+    lit = 0.15 * pixels + colour * (0.5 + 0.35 * grey / 255)  # shaded, so that texture shows through
     return (dimmed + np.minimum(3 * level, 1) * (lit - dimmed)).round().astype(np.uint8)

@@ -17,6 +17,7 @@ from dataselect.stages.options import Options, Outcome, PathLike, Source, given
 from dataselect.stages.recipe import ExtractSettings
 from dataselect.stages.run import Run, command, open_run
 from dataselect.stages.store import Store
+from dataselect.work.inventory import disk_used
 from dataselect.work.parts import Row, block, read_parts, stored_keys
 from dataselect.work.plan import Step
 from dataselect.work.results import Result, digest
@@ -72,7 +73,14 @@ def extract_step(run: Run, settings: ExtractSettings, fresh: bool = False) -> St
             result = remembered
     sample = TokenSample(run, settings, result)
     return Step(
-        result, sample.make, sample.is_stored, (), asdict(settings), sample.disk, sample.results, lasting=True
+        result,
+        sample.make,
+        sample.is_stored,
+        (),
+        asdict(settings),
+        sample.lacking_disk,
+        sample.results,
+        lasting=True,
     )
 
 
@@ -112,6 +120,10 @@ class TokenSample:
     def disk(self) -> int:
         patches, width = self.settings.model.likely_shape()
         return 2 * width * min(self.settings.tokens, patches * len(self.run.catalog))
+
+    def lacking_disk(self) -> int:
+        """Less what an interrupted run has stored, or the disk check would refuse to carry on."""
+        return max(0, self.disk() - sum(disk_used(self.run.work.folder(each)) for each in self.results()))
 
     def make(self) -> None:
         from dataselect.stages.viewing import Viewer

@@ -14,6 +14,8 @@ from dataselect.stages.catalog import Entry
 from dataselect.threads import ordered_map
 from dataselect.work.parts import PartWriter, Row
 
+MOST_LOCKS = 64  # held at once; each is an open file, and a few batches may span thousands of tiny shards
+
 
 @dataclass(frozen=True)
 class Worker:
@@ -77,8 +79,17 @@ class Claim:
         return not self.failure
 
 
-def stream(claimed: Iterable[Claim], worker: Worker, advance: Advance) -> list[DataselectError]:
+def stream(claimed: Iterator[Claim], worker: Worker, advance: Advance) -> list[DataselectError]:
     """Returns what was wrong with the shards that could not be finished."""
+    failures = []
+    for first in claimed:
+        failures += _stream(
+            itertools.chain([first], itertools.islice(claimed, MOST_LOCKS - 1)), worker, advance
+        )
+    return failures
+
+
+def _stream(claimed: Iterable[Claim], worker: Worker, advance: Advance) -> list[DataselectError]:
     claims: deque[Claim] = deque()
     failures: list[DataselectError] = []
 

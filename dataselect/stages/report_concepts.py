@@ -152,8 +152,9 @@ def _patch_codes(sae: "Sae", tokens: "Tensor") -> Row:
 
 def _concept(latent: int, rows: np.ndarray, patches: Mapping[int, Concepts], gallery: Gallery) -> Concept:
     grids = {row: heat_grid(patches[row], latent) for row in rows.tolist() if row in patches}
-    peak = max((grid.max() for grid in grids.values()), default=0) or 1
-    heats = {row: grid / peak for row, grid in grids.items()}  # one scale for all of a concept's images
+    peak = max((grid.max() for grid in grids.values()), default=0)
+    # Between one scale for all and one each: a weaker image is fainter, and its patches still show.
+    heats = {row: grid / (np.sqrt(peak * grid.max()) or 1) for row, grid in grids.items()}
     return Concept(latent, [gallery.card(row, heat=heats.get(row)) for row in rows.tolist()])
 
 
