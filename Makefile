@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
 demo: .venv/installed
 	$(BIN)/dataselect demo
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/clients/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed-dev
@@ -33,3 +33,9 @@ $(BIN)/python:
 	command -v rclone || micromamba create --quiet --yes --prefix $(CURDIR)/.venv/tools -c conda-forge rclone \
 		|| echo "Without rclone or micromamba, the S3 tests are skipped."
 	touch $@ .venv/installed
+
+# Programs that write pools. img2dataset pins older libraries, so they get an environment of their own.
+.venv/clients/installed: | $(BIN)/python
+	$(BIN)/python -m venv .venv/clients
+	.venv/clients/bin/pip install --quiet img2dataset datasets
+	touch $@

@@ -53,12 +53,17 @@ def fill_disk(ballast):
     """Leave no room on the file system of `ballast`, or if that is None, let no file grow."""
     if ballast is None:
         return resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
-    with open(ballast, "wb", buffering=0) as file:
+    file = os.open(ballast, os.O_WRONLY | os.O_CREAT)
+
+    def top_up(event, details):
         try:
-            while True:
-                file.write(bytes(1 << 20))
+            while event == "open":
+                os.write(file, bytes(1 << 20))
         except OSError as error:
             assert error.errno == errno.ENOSPC
+
+    top_up("open", ())
+    sys.addaudithook(top_up)  # replacing a checkpoint frees the old one's room
 
 
 class Process:

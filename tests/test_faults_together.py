@@ -26,7 +26,7 @@ def test_two_equal_runs_share_the_shards(job, tmp_path):
     made = [summary(each)["shards_made"]["encode"] for each in (first.resume(), second)]
     assert sum(made) == SHARDS and min(made) >= 1
     assert len(list(tmp_path.glob("work/encode/*/part-*"))) == SHARDS * SAMPLES
-    assert (first.stderr + second.stderr).count("Ranking:") == 1
+    assert (first.stderr + second.stderr).count("\nrank:") == 1
     job.check_same(tmp_path, ["keep.parquet"])
 
 

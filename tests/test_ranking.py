@@ -56,7 +56,7 @@ def naive_greedy(objectives, count, turns=None, keep=()):
         before = value(order)
         fresh = [-np.inf if sample in order else value([*order, sample]) - before for sample in range(count)]
         order.append(int(np.argmax(fresh)))
-        gains.append(max(fresh))
+        gains.append(objectives[0](order) - objectives[0](order[:-1]))
     return order, gains
 
 

@@ -38,7 +38,7 @@ def build_graph(
     k, on_cpu = settings.neighbors, device.type == "cpu"
     workers = workers if on_cpu else min(workers, GPU_WORKERS)
     # One thread per block and blocks of a fixed size: the sums do not depend on `workers`.
-    with torch_threads(1), progress.task("Finding neighbours", len(points), "samples") as advance:
+    with torch_threads(1), progress.task("neighbours", len(points), "samples") as advance:
         growing = _Growing(len(points), k, allocate, checkpoint or NoCheckpoint(), workers, advance)
         space = ConceptSpace(points, settings.seed) if isinstance(points, Concepts) else DenseSpace(points)
         usable = usable_rows(space)

@@ -38,7 +38,7 @@ class State(NamedTuple):
     """All that a run needs to carry on, but for the objectives, which the picks so far restore."""
 
     order: np.ndarray  # int64 [samples], filled up to `done`
-    gains: np.ndarray  # float64 [samples]
+    gains: np.ndarray  # float64 [samples]: in the first objective, whichever made the pick
     bounds: np.ndarray  # float64 [2 × samples]: each objective's heap; −inf for a sample that is taken
     queue: np.ndarray  # int64 [2 × samples]: whose bounds those are
     done: np.ndarray  # int64 [1]
@@ -149,7 +149,8 @@ def _pick(
             fresh = gain(first, sample)
         bound = fresh if seconds else fresh / unit[0]
         if _sink_top(bounds[top : top + len(order)], queue[top : top + len(order)], bound) == 0:
-            order[done[0]], gains[done[0]], taken[sample] = sample, fresh, True
+            order[done[0]], taken[sample] = sample, True
+            gains[done[0]] = gain(first, sample) if seconds else fresh
             done[0] += 1
             add(first, sample)
             if second is not None:

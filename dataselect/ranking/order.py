@@ -63,7 +63,7 @@ def rank_samples(
     else:
         assert embeddings is not None
         turns = baselines.baseline_turns(settings, embeddings, graph, int(picks.sizes.max()))
-    with progress.task("Ranking", count, "samples") as advance:
+    with progress.task("rank", count, "samples") as advance:
         picks.fill(turns, workers, checkpoint or NoCheckpoint(), advance)
     return interleave(picks.rows(), picks.state.gains, picks.sizes, keep)
 

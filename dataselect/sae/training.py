@@ -93,7 +93,7 @@ def run(trainer: Trainer, batches: Batches, checkpoint: Checkpoint, progress: Pr
         trainer.restore(state)
     steps = range(trainer.step, trainer.schedule.steps)
     read = partial(read_tokens, batches.tokens)
-    with progress.task("Training the SAE", len(steps) * batches.size, "tokens") as advance:
+    with progress.task("train-sae", len(steps) * batches.size, "tokens") as advance:
         for tokens in ordered_map(read, map(batches.positions, steps), min(trainer.crew.workers, READERS)):
             trainer.advance(tokens)
             advance(batches.size)

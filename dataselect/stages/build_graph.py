@@ -74,7 +74,8 @@ def graph_step(run: Run, encoded: Encoded, settings: GraphSettings, remember: Gr
             table = table.append_column(name, list_column([matrix.shape[1]] * len(matrix), matrix.ravel()))
         with scratch.file(GRAPH) as path:
             pq.write_table(table, path)
-        run.progress.say(f"Graph: {facts['method']} search, recall {facts['recall']:.3f}.")
+        if facts["method"] != "exact":
+            run.progress.say(f"The search is approximate; on a sample, its recall is {facts['recall']:.3f}.")
         return {**facts, "samples": len(usable)}
 
     disk = len(selection) * (8 * settings.neighbors + 10)

@@ -13,19 +13,13 @@ from torch import Tensor, nn
 from dataselect.arrays import Allocate
 from dataselect.backbones import ClipTower, Tower, clip_name, load_clip, load_tower, normalise
 from dataselect.devices import fast_dtype
-from dataselect.mimic.batches import WINDOW_ROWS, Batches, Load, even_runs
+from dataselect.mimic.batches import Batches, Load, even_runs
 from dataselect.mimic.features import blocks
 from dataselect.mimic.learners import Encode
-from dataselect.pool.images import decode
-from dataselect.stages.catalog import Selection
+from dataselect.stages.image_batches import FOLDER_RUN, decoded_batches, run_length, window_rows
 from dataselect.stages.mimic_inputs import Inputs
-from dataselect.stages.store import read_images
 from dataselect.text_encoders import ClipText, HuggingFaceText, TextTower
-from dataselect.threads import ordered_map
 
-WINDOW_BYTES = 2 << 30  # of undecoded images
-RUNS_PER_WINDOW = 16  # each costs a read of its shard
-FOLDER_RUN = 4  # files are as cheap to read in any order, and a folder is often one class
 EMBEDDING_BATCH = 32
 
 
@@ -109,9 +103,8 @@ class Stream:
 
     def batches(self, size: int) -> Batches:
         samples, settings = self.inputs.samples, self.inputs.settings
-        window = self._window()
-        in_folders = all(entry.shard.kind == "folder" for entry in samples.catalog.entries)
-        run = FOLDER_RUN if in_folders or not self.network.images else max(window // RUNS_PER_WINDOW, 1)
+        window = window_rows(samples.catalog)
+        run = run_length(samples.catalog) if self.network.images else FOLDER_RUN
         return Batches(
             even_runs(len(samples), run), self._loader(), size, settings.epochs, settings.seed, window
         )
@@ -122,7 +115,7 @@ class Stream:
         count, load, found = len(self.inputs.samples), self._loader(), list[np.ndarray]()
         self.network.module.eval()
         with self.inputs.run.progress.task("reference", count, "samples") as advance:
-            for block in blocks(count, self._window()):
+            for block in blocks(count, window_rows(self.inputs.run.catalog)):
                 window = [
                     np.arange(block.start, block.stop)[part]
                     for part in blocks(block.stop - block.start, EMBEDDING_BATCH)
@@ -137,11 +130,6 @@ class Stream:
                         array[rows] = side.cpu().numpy()
                     advance(len(rows))
         return found
-
-    def _window(self) -> int:
-        catalog = self.inputs.run.catalog
-        sample_bytes = sum(entry.shard.size for entry in catalog.entries) // len(catalog) + 1
-        return min(max(WINDOW_BYTES // sample_bytes, 1), WINDOW_ROWS)
 
     def _loader(self) -> Load:
         samples, texts = self.inputs.samples, self.network.texts
@@ -162,18 +150,5 @@ class Stream:
     def _pictures(self, window: list[np.ndarray]) -> Iterator[Tensor]:
         tower, run = self.network.images, self.inputs.run
         assert tower is not None
-        wanted = np.sort(np.concatenate(window))
-        files = dict(zip(wanted.tolist(), _image_files(self.inputs.samples.only(wanted)), strict=True))
-
-        def decoded(rows: np.ndarray) -> np.ndarray:
-            return np.stack([decode(files[row], tower.size) for row in rows.tolist()])
-
-        for images in ordered_map(decoded, window, run.workers):
+        for images in decoded_batches(self.inputs.samples, window, tower.size, run.workers):
             yield normalise(tower, torch.from_numpy(images).to(self.device))
-
-
-def _image_files(selection: Selection) -> Iterator[bytes]:
-    for entry, rows in selection.by_shard():
-        keys = entry.keys(rows)
-        found = {row["key"]: row["image"] for row in read_images(entry, keys)}
-        yield from (found[key] for key in keys)

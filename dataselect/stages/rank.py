@@ -120,8 +120,8 @@ class Ranking:
         inputs = {
             "candidates": self.candidates.digest,
             "labels": labels,
-            "concepts": encoded and encoded.step.result.fingerprint,
-            "graph": graph and graph.result.fingerprint,
+            "concepts": encoded.step.result.fingerprint if encoded else None,
+            "graph": graph.result.fingerprint if graph else None,
             "kept samples": digest(self.kept),
         }
         result = Result("rank", VERSION, {**asdict(self.settings), "per_class": labels is not None}, inputs)
@@ -149,6 +149,7 @@ class Ranking:
             **data,
             groups=samples.classes() if self.settings.per_class else None,
             keep=np.searchsorted(positions, self.kept[usable[self.kept]]),
+            device=self.run.options.get("device") or "auto",
             workers=self.run.workers,
             allocate=scratch.allocate,
             checkpoint=scratch,

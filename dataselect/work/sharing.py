@@ -1,5 +1,6 @@
 """Sharing shard-wise work between machines: `--part I/N`, and `--ray ADDRESS`."""
 
+import logging
 import re
 import signal
 import socket
@@ -66,7 +67,7 @@ class Cluster:
         """In the order that they end. The first error is raised once the other items are done."""
         import ray
 
-        task = ray.remote(num_cpus=self.threads, num_gpus=self.gpus, max_retries=RETRIES)(_call)
+        task: Any = ray.remote(num_cpus=self.threads, num_gpus=self.gpus, max_retries=RETRIES)(_call)
         shared, waiting = ray.put((self.work, function)), list(reversed(items))
         running: dict[Any, Item] = {}
         errors: list[Exception] = []
@@ -129,7 +130,7 @@ def _ray(address: str) -> Any:
         try:
             _knock(address)
             with _keeping_sigterm():
-                ray.init(address, log_to_driver=False, logging_level="ERROR")
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError):
             raise DataselectError(
                 f"No Ray cluster answers at {address}; give --ray the head's HOST:PORT, or auto on a node."
