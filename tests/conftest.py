@@ -27,3 +27,10 @@ def job(tmp_path_factory, backbone):
     from whole_job import WholeJob
 
     return WholeJob.run_in(tmp_path_factory.mktemp("job"), backbone)
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    from colours import write_clip
+
+    return write_clip(tmp_path_factory.mktemp("clip"))

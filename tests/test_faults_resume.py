@@ -147,7 +147,12 @@ def test_a_full_disk_in_every_stage(job, small_disk):
     folder, ballast = small_disk
 
     def suffer(arguments, moment):
-        failed = run(folder, *arguments, fault=moment.fault(partial(fill_disk, ballast)), code=1)
+        fill = partial(fill_disk, ballast)
+        if moment.stage == "output":  # its first visible change comes after its last write
+            run(folder, *arguments[:-2])
+            failed = run(folder, *arguments, setup=fill, code=1)
+        else:
+            failed = run(folder, *arguments, fault=moment.fault(fill), code=1)
         assert "free some space" in failed.stderr.splitlines()[-1], moment
         assert not (failed.stdout or "Traceback" in failed.stderr)
         (folder / "ballast").unlink(missing_ok=True)

@@ -15,23 +15,17 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
-from pool_files import encoded, put, put_parquet, put_tar
+from colours import NAMES, photo, pixels
+from pool_files import put, put_parquet, put_tar
 from safetensors.torch import load_file, save_file
 
 from dataselect.errors import DataselectError, UsageError
-from dataselect.mimic.learners import clip_losses
 from dataselect.model_names import ModelSpec
 from dataselect.stages.mimic import clip_scores, judge
 from dataselect.stages.mimic_train import mimic_train
 from dataselect.stages.run import open_run
 from dataselect.text_encoders import ClipText, TextEncoder
 
-COLOURS = {
-    "red": (230, 20, 20), "green": (20, 200, 20), "blue": (20, 20, 230), "yellow": (240, 240, 20),
-    "black": (10, 10, 10), "white": (245, 245, 245), "purple": (140, 20, 200), "orange": (250, 140, 10),
-}  # fmt: skip
-NAMES = list(COLOURS)
 COUNT = 160
 TRUTH = np.arange(COUNT) % 8
 WRONG = np.random.default_rng(0).random(COUNT) < 0.15
@@ -47,45 +41,6 @@ def own_work_directory(tmp_path, monkeypatch):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-
-
-def pixels(colour, seed):
-    grain = np.random.default_rng(seed).normal(0, 25, (16, 16, 3))
-    return (np.array(COLOURS[NAMES[colour]]) + grain).clip(0, 255).astype(np.uint8)
-
-
-def photo(colour, seed):
-    return encoded(Image.fromarray(pixels(colour, seed)), "PNG")
-
-
-@pytest.fixture(scope="module")
-def clip(tmp_path_factory):
-    """A CLIP model that knows eight colours."""
-    import open_clip
-
-    folder = tmp_path_factory.mktemp("clip")
-    vision = {"image_size": 16, "patch_size": 8, "width": 16, "layers": 1, "head_width": 8}
-    config = {
-        "embed_dim": 16,
-        "vision_cfg": vision,
-        "text_cfg": {"context_length": 8, "width": 8, "heads": 1, "layers": 1},
-    }
-    preprocess = {"mean": [0.5] * 3, "std": [0.5] * 3}
-    put(folder / "open_clip_config.json", json.dumps({"model_cfg": config, "preprocess_cfg": preprocess}))
-    torch.manual_seed(0)
-    model = open_clip.CLIP(**config)
-    tokens = open_clip.tokenize([f"a photo of a {name}." for name in NAMES], 8)
-    optimiser = torch.optim.Adam(model.parameters(), 1e-2, fused=True)
-    for step in range(60):
-        images = (
-            torch.tensor(np.stack([pixels(colour, step) for colour in range(8)])).permute(0, 3, 1, 2) / 127.5
-            - 1
-        )
-        optimiser.zero_grad()
-        clip_losses(model.encode_image(images), model.encode_text(tokens), 10.0).mean().backward()
-        optimiser.step()
-    save_file(model.state_dict(), folder / "open_clip_model.safetensors")
-    return folder
 
 
 def put_shards(folder, **fields):

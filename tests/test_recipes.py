@@ -1,6 +1,5 @@
 """The scripts of docs/recipes.md, and pools that other tools really wrote. Ray's is in test_machines.py."""
 
-import io
 import json
 import os
 import subprocess
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from colours import NAMES, pixels
 from PIL import Image
 from pool_files import catalog, encoded, put, put_parquet, put_tar, samples
 from recipes import run_script, scripts
@@ -27,15 +27,7 @@ needs_clients = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def models(backbone, tmp_path_factory):
-    import open_clip
-    from safetensors.torch import save_file
-
-    clip = tmp_path_factory.mktemp("clip")
-    vision = {"image_size": 16, "patch_size": 8, "width": 16, "layers": 1, "head_width": 8}
-    config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": {"width": 8, "heads": 1, "layers": 1}}
-    put(clip / "open_clip_config.json", json.dumps({"model_cfg": config}))
-    save_file(open_clip.CLIP(**config).state_dict(), clip / "open_clip_model.safetensors")
+def models(backbone, clip):
     return {"dinov2-small": backbone, "clip-b32": str(clip)}
 
 
@@ -100,16 +92,20 @@ def test_slurm(tmp_path, models):
     assert len(samples(tmp_path / "subset" / "*.tar")) == len(column(tmp_path / "keep.parquet")) == 12
 
 
+def caption(number):
+    return f"a photo of a {NAMES[number % 8]}."
+
+
 @pytest.fixture
 def download_list(tmp_path):
     """cc12m.tsv, with 40 photos on a web server. Every tenth is small, and two more links are dead."""
     for number in range(40):
-        photo = Image.open(io.BytesIO(patchwork(number))).resize(
+        photo = Image.fromarray(pixels(number % 8, number)).resize(
             (120, 90) if number % 10 == 0 else (300, 220)
         )
         put(tmp_path / "web" / f"{number}.jpg", encoded(photo))
     with web_server(tmp_path / "web") as server:
-        rows = "".join(f"{server.url}/{number}.jpg\tphoto {number}\n" for number in range(42))
+        rows = "".join(f"{server.url}/{number}.jpg\t{caption(number)}\n" for number in range(42))
         yield put(tmp_path / "cc12m.tsv", f"url\tcaption\n{rows}")
 
 
@@ -128,7 +124,7 @@ def download(folder, output_format):
     captions = [
         text for text, has_image in zip(table["caption"], table["has_image"], strict=True) if has_image
     ]
-    assert sorted(captions) == sorted(f"photo {number}" for number in range(40))
+    assert sorted(captions) == sorted(map(caption, range(40)))
     assert summary.label_source is None and len(set(table["shard"])) == 2
 
 
@@ -142,7 +138,7 @@ def test_cc12m_from_img2dataset_to_open_clip(tmp_path, models, download_list):
     *_, option, pattern = (tmp_path / "torchrun.txt").read_text().splitlines()
     pairs = list(webdataset.WebDataset(pattern, shardshuffle=False).decode("pil").to_tuple("jpg", "txt"))
     assert option == "--train-data" and len(pairs) == len(column(tmp_path / "keep.parquet")) > 0
-    assert all(min(image.size) == 256 and text.startswith("photo") for image, text in pairs)
+    assert all(min(image.size) == 256 and text.startswith("a photo") for image, text in pairs)
 
 
 @needs_clients
@@ -154,11 +150,12 @@ def test_img2datasets_other_formats(tmp_path, download_list, output_format):
 HUGGING_FACE = """
 from pathlib import Path
 from datasets import ClassLabel, Dataset, Features, Image, Value
-images = [{"bytes": Path(f"{number}.png").read_bytes(), "path": f"{number}.png"} for number in range(4)]
+images = [{"bytes": Path(f"{number}.png").read_bytes(), "path": f"{number}.saved"} for number in range(4)]
 features = Features(image=Image(), label=ClassLabel(names=["cat", "dog"]), text=Value("string"))
 rows = Dataset.from_dict({"image": images, "label": [1, 0, -1, 1], "text": list("abcd")}, features)
 for shard in range(2):
     rows.shard(2, shard).to_parquet(f"data/train-0000{shard}-of-00002.parquet")
+Dataset.from_dict({"image": ["0.png"]}).cast_column("image", Image()).to_parquet("paths.parquet")
 """
 
 
@@ -169,3 +166,4 @@ def test_parquet_that_hugging_face_datasets_wrote(tmp_path):
     table, _ = catalog(tmp_path / "data")
     assert (table["label_name"], table["caption"]) == (["dog", "cat", None, "dog"], list("abcd"))
     assert [sample.image for sample in samples(tmp_path / "data")] == images
+    assert any("hold only a path" in note for note in catalog(tmp_path / "paths.parquet")[1].notes)

@@ -7,13 +7,14 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dataselect.errors import UsageError
 from dataselect_cli.exits import exit_codes
-from dataselect_cli.terminal import reporter, say
+from dataselect_cli.terminal import reporter, reserve_stdout, say
 
 if TYPE_CHECKING:
     from dataselect.stages.options import Outcome
@@ -112,9 +113,11 @@ def command(
             with exit_codes(debug):
                 if as_json and values.get("output") == "-":
                     raise UsageError("--json and -o - both write to stdout; drop one of them.")
+                stdout = reserve_stdout()
                 outcome = function(**_converted(values), progress=reporter(quiet))
-                (_print_json if as_json else render or print_result)(outcome)
-                sys.stdout.flush()
+                with redirect_stdout(stdout):
+                    (_print_json if as_json else render or print_result)(outcome)
+                stdout.flush()
 
         own = [
             each for each in inspect.signature(function).parameters.values() if each.kind != each.VAR_KEYWORD

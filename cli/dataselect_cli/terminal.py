@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any, TextIO
 
 from dataselect.errors import counted
 from dataselect.progress import Advance, Progress, Silent
@@ -20,6 +21,23 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+class _Reserved:
+    def __init__(self, stdout: TextIO) -> None:
+        self.buffer, self.fileno = stdout.buffer, stdout.fileno
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+def reserve_stdout() -> TextIO:
+    """From now on `print` goes to stderr, and only bytes to stdout. Returns the true stream.
+
+    Libraries print, Ray at any time and from its own thread, and a pipe would take that for a path.
+    """
+    stdout, sys.stdout = sys.stdout, _Reserved(sys.stdout)
+    return stdout
 
 
 class Lines:

@@ -20,6 +20,7 @@ from dataselect.pool.model import (
     CatalogSummary,
     Shard,
 )
+from dataselect.pool.parquet import PATH_FIELD
 from dataselect.pool.urls import redact
 from dataselect.work.files import temporary_folder
 
@@ -187,6 +188,7 @@ class _Tally:
     def __init__(self, schema: pa.Schema) -> None:
         names = [name for name in DIGESTED if name in schema.names]
         self.rows = self.with_image = 0
+        self.has_paths = PATH_FIELD in schema.names
         self.nulls = dict.fromkeys(names, 0)
         self.classes: set[int | str] = set()
         self._hashes = {name: columns.Digest() for name in names}
@@ -215,6 +217,11 @@ def _notes(plan: _Plan, tally: _Tally) -> Iterator[str]:
         yield f"Captions come from {plan.caption.describe()}{_lacking(tally.nulls['caption'])}."
     if plan.label_type is None and not plan.caption.sources:
         yield "No labels or captions were found."
+    if tally.has_paths and not tally.with_image:
+        yield (
+            "The rows hold only a path to each image: give the images' folder as SOURCE, "
+            "or embed their bytes with `datasets.table.embed_table_storage`."
+        )
     if 0 < tally.with_image < tally.rows:
         yield f"No image was found for {counted(tally.rows - tally.with_image, 'sample')}."
 
