@@ -1,9 +1,13 @@
-"""What every benchmark shares: its options, and Markdown tables."""
+"""What every benchmark shares: its options, a stopwatch, and Markdown tables."""
 
 import argparse
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+
+from dataselect.progress import Silent
 
 
 def parser(description):
@@ -14,6 +18,25 @@ def parser(description):
     made.add_argument("--work", type=Path, default=Path("dataselect-work"), help="where features are cached")
     made.add_argument("--seeds", type=int, default=3)
     return made
+
+
+class Stopwatch(Silent):
+    """Images per second after the first `skip`, which several threads finish at about the same time."""
+
+    def __init__(self, skip):
+        self.skip, self.marks = skip, []
+
+    def advance(self, count):
+        self.marks += [time.perf_counter()] * count
+
+    @contextmanager
+    def task(self, name, total, unit):
+        self.marks = []
+        yield self.advance
+
+    @property
+    def rate(self):
+        return (len(self.marks) - self.skip) / (self.marks[-1] - self.marks[self.skip - 1])
 
 
 def print_header(*names):

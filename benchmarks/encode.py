@@ -13,43 +13,22 @@ import sys
 import tarfile
 import tempfile
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import timm
 import torch
 import webdataset
-from common import parser, print_header, print_row
+from common import Stopwatch, parser, print_header, print_row
 from torchvision import transforms
 
 import dataselect
 from dataselect.devices import fast_dtype, torch_threads
 from dataselect.model_names import DEFAULT_BACKBONE, ModelSpec
-from dataselect.progress import Silent
 from dataselect.sae.model import Sae
 from dataselect.threads import ordered_map, usable_cores
 
 SPEC, CORES = ModelSpec.parse(DEFAULT_BACKBONE), usable_cores()
 COMMAND = [sys.executable, "-m", "dataselect_cli"]
-
-
-class Stopwatch(Silent):
-    """Images per second after the first `skip`, which several threads finish at about the same time."""
-
-    def __init__(self, skip):
-        self.skip, self.marks = skip, []
-
-    def advance(self, count):
-        self.marks += [time.perf_counter()] * count
-
-    @contextmanager
-    def task(self, name, total, unit):
-        self.marks = []
-        yield self.advance
-
-    @property
-    def rate(self):
-        return (len(self.marks) - self.skip) / (self.marks[-1] - self.marks[self.skip - 1])
 
 
 def load_model(dtype):

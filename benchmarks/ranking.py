@@ -93,15 +93,17 @@ def objective(x, rows):
     return np.log1p(mass).sum()
 
 
-def run_ours(x, graph, mapped):
+def run_ours(x, graph, points, mapped):
     def order(settings):
-        return rank_samples(settings, len(x), concepts=x, graph=graph, allocate=mapped).order
+        return rank_samples(
+            settings, len(x), concepts=x, graph=graph, embeddings=points, allocate=mapped
+        ).order
 
     return {name: timed(partial(order, settings)) for name, settings in OURS.items()}
 
 
-def compare(x, graph, peers, mapped):
-    picks, ours = int(RATIO * len(x)), run_ours(x, graph, mapped)
+def compare(x, graph, points, peers, mapped):
+    picks, ours = int(RATIO * len(x)), run_ours(x, graph, points, mapped)
     print(f"{len(x):,} rows of {x.offsets[-1] / len(x):.0f} non-zeros")
     print(*(f"{name}: {seconds:.2f} s" for name, (_, seconds) in ours.items()), sep="\n", flush=True)
     random, reached = objective(x, range(picks)), objective(x, ours["ours, same objective"][0][:picks])

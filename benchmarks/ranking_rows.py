@@ -47,8 +47,8 @@ def mix(real, embeddings, count, allocate=np.zeros):
 
 
 def mixtures(real, embeddings, count, allocate=np.zeros):
-    """Concepts and a graph. To spare a search, neighbours are sought among rows of the same main parent."""
+    """Concepts, a graph and embeddings. To spare a search, neighbours share their main parent."""
     concepts, points, parents = mix(real, embeddings, count, allocate)
     families = (parents % max(count // 500, 1)).astype(np.int32)
     graph, _ = build_graph(points, families, GraphSettings(), torch.device("cpu"), 1, Silent())
-    return concepts, graph
+    return concepts, graph, points

@@ -13,6 +13,7 @@ from dataselect.graph.settings import GraphSettings
 from dataselect.progress import Silent
 from dataselect.ranking import baselines, greedy, support
 from dataselect.ranking.order import rank_by_score, rank_samples
+from dataselect.ranking.regions import find_regions
 from dataselect.ranking.settings import METHODS, PAPER_GRAPH, PAPER_RANK, UTILITIES, RankSettings
 from dataselect.ranking.typical import turns_at_share, turns_by_confusion
 from dataselect.ranking.utilities import log_gain, weighted_log_gain
@@ -79,12 +80,20 @@ def naive_evidence(x, graph, settings):
     return x, x + settings.beta * a.T @ x
 
 
+def naive_reach(graph):
+    return np.quantile(1 - graph.similarities[:, -1], 0.75)
+
+
+def naive_distinctness(graph):
+    return np.array([0.1 + ((s[0] + s[1]) / 2 - s[-1]) / naive_reach(graph) for s in graph.similarities])
+
+
 def naive_typical(graph, rows):
-    s = edge_matrix(graph)
-    reach = np.quantile(1 - graph.similarities[:, -1], 0.75)
-    affinity = (np.where(s != 0, np.exp(2 * (s - 1) / reach), 0) + np.eye(len(s)))[np.ix_(rows, rows)]
+    s, reach = edge_matrix(graph), naive_reach(graph)
+    affinity = (np.where(s != 0, np.exp(4 * (s - 1) / reach), 0) + np.eye(len(s)))[np.ix_(rows, rows)]
     affinity /= np.sqrt(np.outer(affinity.sum(0), affinity.sum(0)))
-    return lambda chosen: np.log1p(affinity[:, chosen].sum(1) / 0.02).sum()
+    weights = naive_distinctness(graph)[rows]
+    return lambda chosen: weights @ np.log1p(affinity[:, chosen].sum(1) / 0.02)
 
 
 def assert_same(ranking, order, gains):
@@ -117,7 +126,7 @@ def test_the_papers_objective_is_ranked_as_a_naive_greedy_does(options, seed, mo
 @pytest.mark.parametrize("keep", [(), (41, 7, 23)])
 @pytest.mark.parametrize(("typical", "utility"), [(None, "log"), (0.5, "log"), (0, "sqrt"), (1, "log")])
 def test_the_default_is_ranked_as_a_naive_greedy_does(typical, utility, keep):
-    settings = RankSettings(typical=typical, utility=utility)
+    settings = RankSettings(typical=typical, utility=utility, regions=False)
     x, embeddings = problem(2)
     graph = graph_of(embeddings)
     scaled, e = naive_evidence(x, graph, settings)
@@ -126,19 +135,23 @@ def test_the_default_is_ranked_as_a_naive_greedy_does(typical, utility, keep):
         lambda chosen: weights @ FORMULAS[utility](e[chosen].sum(0)),
         naive_typical(graph, range(70)),
     ]
-    turns = turns_at_share(2 / 3 if typical is None else typical, len(x))
+    turns = turns_at_share(0.5 if typical is None else typical, len(x))
     expected = naive_greedy(objectives, len(x), turns, keep)
     assert_same(rank(settings, x, embeddings, keep=np.array(keep, int)), *expected)
 
 
-@pytest.mark.parametrize("graph_per_class", [True, False])
-def test_each_class_is_ranked_as_a_naive_greedy_does(graph_per_class):
+@pytest.mark.parametrize("split", ["classes with their own graphs", "classes", "regions"])
+def test_each_class_is_ranked_as_a_naive_greedy_does(split):
     settings = RankSettings(typical=0.5, doubt_labels=False)
     x, embeddings = problem(3)
     groups = np.arange(len(x), dtype=np.int32) % 2
-    graph = graph_of(embeddings, groups, per_class=graph_per_class)
+    graph = graph_of(embeddings, groups, per_class="own" in split)
     scaled, e = naive_evidence(x, graph, settings)
-    order = rank(settings, x, embeddings, groups, graph).order
+    order = rank(settings, x, embeddings, None if split == "regions" else groups, graph).order
+    if split == "regions":
+        groups = find_regions(embeddings, 0, torch.device("cpu"), 1, np.zeros)
+        claims = np.bincount(groups, naive_distinctness(graph))
+        assert np.abs(np.bincount(groups[order[:30]]) - 30 * claims / claims.sum()).max() <= 0.5
     rows = np.flatnonzero(groups == 1)
     q = scaled[rows].sum(0) / scaled[rows].sum()
     weights = scaled.sum(0) / np.sqrt(np.where(q > 0, q, np.inf))

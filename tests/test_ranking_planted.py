@@ -32,6 +32,12 @@ def test_rare_kinds_get_more_than_their_share():
     assert (kept >= 4).mean() > 1.5 * (kinds >= 4).mean()
 
 
+def test_a_kind_of_three_is_found_among_crowds():
+    kinds = np.repeat(np.arange(KINDS), [300, 200, 100, 50] + [3] * 8)
+    kept = kinds[rank(RankSettings(), *draw(kinds, np.random.default_rng(1))).order[:67]]
+    assert len(set(kept)) >= KINDS - 1  # a random tenth has about two of the eight
+
+
 @pytest.mark.parametrize("noise", [0, 0.1])
 @pytest.mark.parametrize("copies", [5, 40])
 @pytest.mark.parametrize("options", [{"typical": 1}, {"typical": 0, "beta": 2}, {}])
@@ -57,6 +63,20 @@ def test_samples_that_break_a_shortcut_are_picked_early():
     (x, embeddings), (background, direction) = draw(labels, random), draw(2 + contexts, random)
     order = rank(RankSettings(), x + background, embeddings + direction / 2, labels).order
     assert (contexts != labels)[order[:60]].mean() > 0.25
+
+
+def test_without_labels_regions_find_a_common_concept_in_a_rare_place():
+    random = np.random.default_rng(3)
+    kinds = np.repeat(np.arange(2), 300)
+    contexts = np.where(random.random(600) < 0.05, 1 - kinds, kinds)
+    (x, embeddings), (background, _) = draw(kinds, random), draw(2 + contexts, random)
+
+    def odd_share(**options):
+        return (contexts != kinds)[
+            rank(RankSettings(**options), x + background, embeddings).order[:120]
+        ].mean()
+
+    assert odd_share() > 0.15 > 0.08 > odd_share(regions=False)
 
 
 def test_wrong_labels_are_not_taken_for_the_tail():

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import islice
 
-from braceexpand import braceexpand
-
 from dataselect.errors import UsageError
 from dataselect.pool.storage import Survey
 from dataselect.pool.urls import absolute, child, is_remote, redact, split_anchor, split_name, split_query
@@ -77,6 +75,8 @@ def _fixed_prefix(source: str, survey: Survey) -> tuple[str, str]:
 
 
 def _expand_braces(pattern: str, source: str) -> list[str]:
+    from braceexpand import braceexpand
+
     try:
         members = list(islice(braceexpand(pattern, escape=False), MAX_BRACE_MEMBERS + 1))
     except ValueError:

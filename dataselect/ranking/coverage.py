@@ -10,14 +10,20 @@ from dataselect.ranking.labels import Agreement
 from dataselect.ranking.objectives import Coverage
 from dataselect.ranking.settings import UTILITIES, RankSettings
 from dataselect.ranking.support import equal_mass_scales, evidence
-from dataselect.ranking.typical import UNLABELLED_SHARE, turns_at_share, turns_by_confusion, typical_objective
+from dataselect.ranking.typical import (
+    UNLABELLED_SHARE,
+    distinctness,
+    turns_at_share,
+    turns_by_confusion,
+    typical_objective,
+)
 
 
 def concept_weights(in_pool: np.ndarray, in_class: np.ndarray) -> np.ndarray:
     """w_c = p_c / √q_c, for a concept's share p of the pool's activation and q of the class's.
 
     What is common in the pool and scarce in a class is a context that a model could take for a sign of
-    other classes. What is scarce everywhere is more often noise: without classes w_c = √p_c, so the tail
+    other classes. What is scarce everywhere is more often noise: where q = p, w_c = √p_c, so the tail
     gets more than its share, but less than the head. A concept of average share weighs 1.
     """
     return in_pool * np.sqrt(len(in_pool) / np.where(in_class > 0, in_class, np.inf))
@@ -56,6 +62,7 @@ class CoverageMethod:
         self.graph = graph or Graph(np.zeros((count, 0), np.int32), np.zeros((count, 0), np.float32))
         self.reach = reach(self.graph)
         self.bursts = Bursts.find(self.graph, self.reach) if settings.discount_copies else Bursts.none(count)
+        self.distinctness = distinctness(self.graph, self.reach, self.bursts)
         scales = equal_mass_scales(concepts, settings.equal_mass)
         trusted = scales * agreement.trust if agreement and settings.doubt_labels else scales
         self.evidence = evidence(settings, concepts, trusted, self.graph, self.bursts, workers, allocate)
@@ -86,5 +93,5 @@ class CoverageMethod:
     def __call__(self, rows: np.ndarray) -> Turns:
         if self.settings.typical == 0:
             return Turns(self._coverage(rows), falls_evenly=True)
-        typical = typical_objective(subgraph(self.graph, rows), self.reach, self.bursts.shares[rows])
+        typical = typical_objective(subgraph(self.graph, rows), self.reach, self.distinctness[rows])
         return Turns(self._coverage(rows), typical, self._typical_turns(len(rows)), falls_evenly=True)

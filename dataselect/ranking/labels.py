@@ -6,8 +6,9 @@ An unusual sample of a class is either valuable or mislabelled, and coverage alo
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
-from dataselect.devices import find_devices
+from dataselect.arrays import Allocate
 from dataselect.graph.build import build_graph
 from dataselect.graph.settings import GraphSettings
 from dataselect.progress import Progress
@@ -27,13 +28,14 @@ class Agreement:
         embeddings: np.ndarray,
         groups: np.ndarray,
         seed: int,
-        device: str,
+        device: torch.device,
         workers: int,
         progress: Progress,
+        allocate: Allocate,
     ) -> "Agreement":
         """Look at each sample's nearest neighbours in any class, which a per-class graph cannot show."""
         settings = GraphSettings(neighbors=10, per_class=False, seed=seed)
-        graph, _ = build_graph(embeddings, None, settings, find_devices(device)[0], workers, progress)
+        graph, _ = build_graph(embeddings, None, settings, device, workers, progress, allocate)
         present = graph.neighbors >= 0
         alike = present & (groups[graph.neighbors] == groups[:, None])
         confusion = 1 - alike.sum() / present.sum() if present.any() else 0.0

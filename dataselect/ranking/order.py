@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from dataselect.arrays import Allocate, Checkpoint, Concepts, Graph, NoCheckpoint
+from dataselect.devices import find_devices
 from dataselect.graph.classes import split_by_class
 from dataselect.progress import Advance, Progress, Silent
 from dataselect.ranking import baselines
 from dataselect.ranking.coverage import CoverageMethod
 from dataselect.ranking.greedy import State, Turns, lazy_greedy
 from dataselect.ranking.labels import Agreement
+from dataselect.ranking.regions import find_regions
 from dataselect.ranking.settings import RankSettings
 from dataselect.threads import ordered_map
 
@@ -51,21 +53,30 @@ def rank_samples(
     if settings.method == "rarity":
         assert concepts is not None
         return rank_by_score(baselines.rarity(concepts), groups, keep)
-    picks, progress = _Picks(count, groups, keep), progress or Silent()
+    progress, claims = progress or Silent(), np.ones(count)
     turns: Callable[[np.ndarray], Turns]
     if settings.method == "coverage":
         assert concepts is not None
-        agreement = None
-        if "embeddings" in settings.needs and len(picks.classes) > 1:
+        agreement, has_classes = None, groups is not None and groups.min() < groups.max()
+        if has_classes and settings.checks_labels:
             assert embeddings is not None and groups is not None
-            agreement = Agreement.measure(embeddings, groups, settings.seed, device, workers, progress)
-        turns = CoverageMethod(settings, concepts, graph, agreement, workers, allocate)
+            agreement = Agreement.measure(
+                embeddings, groups, settings.seed, find_devices(device)[0], workers, progress, allocate
+            )
+        turns = method = CoverageMethod(settings, concepts, graph, agreement, workers, allocate)
+        if settings.regions and not has_classes:
+            assert embeddings is not None
+            groups = find_regions(embeddings, settings.seed, find_devices(device)[0], workers, allocate)
+            claims = method.distinctness
     else:
         assert embeddings is not None
-        turns = baselines.baseline_turns(settings, embeddings, graph, int(picks.sizes.max()))
+        largest = max(map(len, split_by_class(np.arange(count), groups)))
+        turns = baselines.baseline_turns(settings, embeddings, graph, largest)
+    picks = _Picks(count, groups, keep)
     with progress.task("rank", count, "samples") as advance:
         picks.fill(turns, workers, checkpoint or NoCheckpoint(), advance)
-    return interleave(picks.rows(), picks.state.gains, picks.sizes, keep)
+    shares = np.array([claims[rows].sum() for rows in picks.classes])
+    return interleave(picks.rows(), picks.state.gains, picks.sizes, shares, keep)
 
 
 def rank_by_score(scores: np.ndarray, groups: np.ndarray | None, keep: np.ndarray | None = None) -> Ranking:
@@ -74,18 +85,21 @@ def rank_by_score(scores: np.ndarray, groups: np.ndarray | None, keep: np.ndarra
     descending = np.argsort(-scores, kind="stable")
     classes = split_by_class(_without_repeats(np.concatenate([keep, descending])), groups)
     rows = np.concatenate(classes)
-    return interleave(rows, scores[rows], np.array([len(members) for members in classes]), keep)
+    sizes = np.array([len(members) for members in classes])
+    return interleave(rows, scores[rows], sizes, sizes, keep)
 
 
-def interleave(rows: np.ndarray, gains: np.ndarray, sizes: np.ndarray, keep: np.ndarray) -> Ranking:
-    """Merge the classes' orders, given end to end, so that every prefix keeps the classes' shares.
+def interleave(
+    rows: np.ndarray, gains: np.ndarray, sizes: np.ndarray, shares: np.ndarray, keep: np.ndarray
+) -> Ranking:
+    """Merge the classes' orders, given end to end, so that every prefix keeps the classes' `shares`.
 
-    Pick j of a class of n is due at (j + ½) / n, which is Webster's apportionment, except that first
+    Pick j of a class with share n is due at (j + ½) / n, which is Webster's apportionment, except that first
     picks are due at once. Ties go to the larger class.
     """
-    size = np.repeat(sizes, sizes)
+    share = np.repeat(shares, sizes)
     place = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    merged = np.lexsort((-size, np.where(place == 0, 0, (place + 0.5) / size)))
+    merged = np.lexsort((-share, np.where(place == 0, 0, (place + 0.5) / share)))
     merged = merged[~np.isin(rows[merged], keep)]
     kept_gains = np.full(len(keep), np.nan)
     return Ranking(np.concatenate([keep, rows[merged]]), np.concatenate([kept_gains, gains[merged]]))

@@ -18,6 +18,7 @@ PAPER_RANK: dict[str, Any] = {
     "weigh_concepts": False,
     "discount_copies": False,
     "doubt_labels": False,
+    "regions": False,
 }
 """The fields that `--preset paper` changes."""
 
@@ -40,6 +41,7 @@ class RankSettings:
     weigh_concepts: bool = True  # favour concepts that the pool has and the class lacks
     discount_copies: bool = True  # a burst of near-copies counts as one sample
     doubt_labels: bool = True  # coverage passes over samples that lie wholly among other classes
+    regions: bool = True  # without classes, clusters of the embeddings stand in for them
     normalize_similarities: bool = True  # a_ti = s_ti / Σ_j s_tj, or else s_ti
     per_class: bool = True
     seed: int = 0
@@ -61,11 +63,14 @@ class RankSettings:
             raise UsageError(f"--seed must be 0 or more, not {self.seed}.")
 
     @property
+    def checks_labels(self) -> bool:
+        return self.per_class and (self.doubt_labels or self.typical is None)
+
+    @property
     def needs(self) -> set[str]:
         """Which of `concepts`, `graph` and `embeddings` the ranking reads."""
         if self.method != "coverage":
             return set(_BASELINE_NEEDS[self.method])
-        uses_graph = self.beta or self.typical != 0 or self.discount_copies
-        checks_labels = self.per_class and (self.doubt_labels or self.typical is None)
-        uses = {"concepts": True, "graph": uses_graph, "embeddings": checks_labels}
+        uses_graph = self.beta or self.typical != 0 or self.discount_copies or self.regions
+        uses = {"concepts": True, "graph": uses_graph, "embeddings": self.checks_labels or self.regions}
         return {name for name, used in uses.items() if used}
