@@ -5,13 +5,12 @@ which their copies share. Probes learn from the labels as they are in the dirty 
 balanced accuracy on the clean test set. ResNet-18 has no part in the filter or the ranking.
 """
 
-import shutil
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from common import parser, print_header, print_row
 from duplicates_copies import put_copies, read_images
+from quality_sets import own_cub
 
 import dataselect
 from dataselect.stages.run import open_run
@@ -24,15 +23,6 @@ CLEANINGS = {
     "`--mimic`, `rank`": {"mimic": True},
     "`--mimic --dedup`, `rank`": {"mimic": True, "dedup": True},
 }
-
-
-def own_cub(data, folder):
-    """A pool of its own keeps its own settings, and still shares the cached features."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for shard in (data / "cub").glob("train-*"):
-        if not (folder / shard.name).exists():
-            shutil.copyfile(shard, folder / shard.name)
-    return folder
 
 
 def put_dirty(data, folder):

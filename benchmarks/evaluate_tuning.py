@@ -1,7 +1,7 @@
 """Whether the default ranking's gain over random holds when ResNet-18 is fine-tuned on 30 % of CUB."""
 
 from common import parser, print_header, print_row
-from evaluate_dirty import own_cub
+from quality_sets import own_cub
 
 import dataselect
 

@@ -1,5 +1,6 @@
 """The quality benchmark's data sets, and their features and rankings as the product makes them."""
 
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -68,3 +69,12 @@ def splits(name: str, data: Path, work: Path) -> tuple[Split, Split]:
     if name == "spurious":
         write_spurious(data, folder := work / name)
     return Split(f"{folder}/train-*", work), Split(f"{folder}/test-*", work)
+
+
+def own_cub(data, folder):
+    """A pool of its own keeps its own settings, and still shares the cached features."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for shard in (data / "cub").glob("train-*"):
+        if not (folder / shard.name).exists():
+            shutil.copyfile(shard, folder / shard.name)
+    return folder

@@ -341,7 +341,7 @@ def test_evidence_can_live_in_mapped_files(tmp_path):
 
     mapped = rank(RankSettings(), *problem(), allocate=allocate)
     assert mapped.order.tolist() == rank(RankSettings(), *problem()).order.tolist()
-    assert len(list(tmp_path.iterdir())) == 2
+    assert {file.name for file in tmp_path.iterdir()} >= {"uint16", "float32"}  # the latents and their values
 
 
 def test_a_missing_neighbour_is_not_taken_for_the_last_sample():

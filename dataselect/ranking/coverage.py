@@ -62,10 +62,10 @@ class CoverageMethod:
         self.graph = graph or Graph(np.zeros((count, 0), np.int32), np.zeros((count, 0), np.float32))
         self.reach = reach(self.graph)
         self.bursts = Bursts.find(self.graph, self.reach) if settings.discount_copies else Bursts.none(count)
-        self.distinctness = distinctness(self.graph, self.reach, self.bursts)
+        trust = agreement.trust if agreement and settings.doubt_labels else 1
+        self.distinctness = trust * distinctness(self.graph, self.reach, self.bursts)
         scales = equal_mass_scales(concepts, settings.equal_mass)
-        trusted = scales * agreement.trust if agreement and settings.doubt_labels else scales
-        self.evidence = evidence(settings, concepts, trusted, self.graph, self.bursts, workers, allocate)
+        self.evidence = evidence(settings, concepts, trust * scales, self.graph, self.bursts, workers, allocate)
         self.counted = scales * self.bursts.shares
         self.in_pool = self._prevalence(np.arange(count)) if settings.weigh_concepts else None
 

@@ -40,7 +40,7 @@ class RankSettings:
     equal_mass: float = 0.5  # x is scaled by (the pool's mean sum / its own sum) to this power
     weigh_concepts: bool = True  # favour concepts that the pool has and the class lacks
     discount_copies: bool = True  # a burst of near-copies counts as one sample
-    doubt_labels: bool = True  # coverage passes over samples that lie wholly among other classes
+    doubt_labels: bool = True  # pass over samples that lie wholly among other classes
     regions: bool = True  # without classes, clusters of the embeddings stand in for them
     normalize_similarities: bool = True  # a_ti = s_ti / Σ_j s_tj, or else s_ti
     per_class: bool = True
