@@ -115,7 +115,11 @@ def seconds(*arguments):
 
 
 def time_whole_job(cub, bare, folder):
-    work, keep, pool = ("--work", folder / "work"), folder / "keep.parquet", own_cub(cub.parent, folder / "pool")
+    work, keep, pool = (
+        ("--work", folder / "work"),
+        folder / "keep.parquet",
+        own_cub(cub.parent, folder / "pool"),
+    )
     job = ("rank", pool, "--ratio", 0.3, "-o", keep, *work)
     cold = seconds(*job)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024

@@ -65,7 +65,9 @@ class CoverageMethod:
         trust = agreement.trust if agreement and settings.doubt_labels else 1
         self.distinctness = trust * distinctness(self.graph, self.reach, self.bursts)
         scales = equal_mass_scales(concepts, settings.equal_mass)
-        self.evidence = evidence(settings, concepts, trust * scales, self.graph, self.bursts, workers, allocate)
+        self.evidence = evidence(
+            settings, concepts, trust * scales, self.graph, self.bursts, workers, allocate
+        )
         self.counted = scales * self.bursts.shares
         self.in_pool = self._prevalence(np.arange(count)) if settings.weigh_concepts else None
 
