@@ -60,7 +60,7 @@ def test_anything_but_one_expression_is_wrong_usage(text):
         ("widht > 1", "no column 'widht': use one of Width, score, caption"),
         ("width", "true or false"),
         ("max(width) > 1", "give an aggregate a window"),
-        ("caption > 3", "TRY_CAST"),
+        ("caption > 3", "not every value of caption is one.*TRY_CAST"),
     ],
 )
 def test_mistakes_are_found_without_data(text, advice):
@@ -85,3 +85,11 @@ def test_a_condition_on_pieces_is_as_confined(tmp_path):
         lambda piece: piece.read(["score"]), pieces(tmp_path / "table", np.arange(4))
     )
     assert outcome.passed.tolist() == [False] * 4
+
+
+def test_a_condition_typed_under_an_ascii_locale():
+    typed = "caption = 'émeu'".encode().decode("ascii", "surrogateescape")
+    assert Where.parse(typed).evaluate(pa.table({"caption": ["gull", "émeu"]})).passed.tolist() == [
+        False,
+        True,
+    ]

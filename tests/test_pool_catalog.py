@@ -241,6 +241,13 @@ def test_class_names_however_they_were_saved(tmp_path, name, text):
     assert read_class_names(str(put(tmp_path / name, text))) == {"0": "cat", "1": "sea lion, grey"}
 
 
+def test_spaces_and_accents_have_one_spelling(tmp_path):
+    names = put(tmp_path / "names.txt", "e\u0301meu\nsea\u00a0lion\n")
+    assert read_class_names(str(names)) == {"0": "émeu", "1": "sea lion"}
+    put(tmp_path / "pool" / "a b.jpg", picture())
+    assert joined(tmp_path / "pool", "file,label\na\u00a0b.jpg,gull\n")[0]["label"] == ["gull"]
+
+
 def test_class_names_must_cover_the_labels(tmp_path):
     pool = put_tar(tmp_path / "0.tar", numbered(2, cls=lambda n: n + 1))
     with pytest.raises(DataselectError, match="no name for label 2"):

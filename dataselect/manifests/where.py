@@ -35,6 +35,7 @@ class Where:
 
     @classmethod
     def parse(cls, text: str) -> "Where":
+        text = text.encode(errors="surrogateescape").decode(errors="replace")  # argv under an ASCII locale
         with _locked() as database:
             (tree,) = database.execute("SELECT json_serialize_sql(?)", [f"SELECT {text}"]).fetchone()
         nodes = list(_nodes(_condition(json.loads(tree), text)))
@@ -78,7 +79,7 @@ class Where:
             database.register("samples", self._samples(table))
             answers = pa.table(database.sql(f'SELECT "{ROW}", ({self.text}\n) FROM samples'))
         except duckdb.Error as error:
-            raise DataselectError(_explained(error, table.column_names)) from None
+            raise DataselectError(_explained(error, table.column_names, self._texts(table.schema))) from None
         if not pa.types.is_boolean(answers[1].type) or answers.shape != (table.num_rows, 2):
             raise UsageError(f"--where must be true or false for each sample, as in {EXAMPLE}.")
         passed, unknown = np.zeros((2, table.num_rows), bool)
@@ -87,6 +88,13 @@ class Where:
             unknown[rows] = to_numpy(answers[1].is_null())
         passed[rows] = to_numpy(pc.and_kleene(answers[1], answers[1].is_valid()))
         return Outcome(passed, unknown)
+
+    def _texts(self, schema: pa.Schema) -> list[str]:
+        return [
+            field.name
+            for field in schema
+            if self.mentions(field.name) and field.type in (pa.string(), pa.large_string())
+        ]
 
     def _samples(self, table: pa.Table) -> pa.Table:
         names = self.columns(table.column_names)
@@ -143,7 +151,7 @@ def _nan_as_null(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(missing, pa.nulls(1, column.type)[0], column) if pc.any(missing).as_py() else column
 
 
-def _explained(error: Exception, columns: list[str]) -> str:
+def _explained(error: Exception, columns: list[str], texts: list[str]) -> str:
     cause = re.sub(r"^[\w ]+ Error: ", "", str(error).splitlines()[0]).rstrip(".!")
     if unknown := re.match(r'Referenced column "?(.+?)"? (was )?not found', cause):
         listed = ", ".join(columns[:LISTED_COLUMNS]) + (", …" if len(columns) > LISTED_COLUMNS else "")
@@ -155,6 +163,11 @@ def _explained(error: Exception, columns: list[str]) -> str:
     if ROW in cause:
         return "--where judges each sample: give an aggregate a window, as in `width > avg(width) OVER ()`."
     typed = "cast" in cause or "convert" in cause
+    if typed and texts and re.search("VARCHAR|string", cause):
+        return (
+            f"--where needs a number, but not every value of {' or '.join(texts)} is one: "
+            f"mend those values, or pass over them with TRY_CAST({texts[0]} AS DOUBLE)."
+        )
     return (
         f"--where failed ({cause}): {'convert the value with TRY_CAST' if typed else 'mend the condition'}."
     )

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import unicodedata
 from collections import Counter
 from typing import Any
 
@@ -36,7 +37,8 @@ def _checked(pairs: list[tuple[str, str]]) -> dict[str, str]:
     label, count = Counter(labels).most_common(1)[0]
     if count > 1:
         raise Unreadable(f"it names label {label} twice")
-    return {label: name.strip() for label, (_, name) in zip(labels, pairs, strict=True)}
+    names = (" ".join(unicodedata.normalize("NFC", name).split()) for _, name in pairs)
+    return dict(zip(labels, names, strict=True))
 
 
 def _from_json(text: str) -> list[tuple[str, str]]:

@@ -38,8 +38,9 @@ def _without_ending(names: pa.Array) -> pa.Array:
 
 
 def _as_a_spreadsheet_would(names: pa.Array) -> pa.Array:
-    """In one letter case, and with `000012` as 12."""
-    return pc.replace_substring_regex(pc.utf8_lower(_without_ending(names)), r"(^|/)0+(\d+)$", r"\1\2")
+    """In one letter case, with one kind of space, and with `000012` as 12."""
+    plain = pc.replace_substring(pc.utf8_lower(_without_ending(names)), "\N{NO-BREAK SPACE}", " ")
+    return pc.replace_substring_regex(plain, r"(^|/)0+(\d+)$", r"\1\2")
 
 
 LOOSER: tuple[Callable[[pa.Array], pa.Array], ...] = (
