@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dataselect.attention import fastest_attention
+from dataselect.cpu_layers import fastest_attention, pack_linear_layers
 from dataselect.devices import fast_dtype
 from dataselect.errors import DataselectError, UsageError
 from dataselect.model_names import SHORT_NAMES, ModelSpec, is_open_clip
@@ -164,6 +164,8 @@ class Backbone:
         dtype = fast_dtype(device)
         tower.module.requires_grad_(False).to(device)
         _cast_weights(tower.module, dtype)
+        if device.type == "cpu" and dtype == torch.bfloat16 and torch.backends.mkldnn.is_available():
+            pack_linear_layers(tower.module)
         return cls(tower, device, dtype)
 
     @property

@@ -6,8 +6,8 @@ import pytest
 import timm
 import torch
 
-from dataselect.attention import attend
 from dataselect.backbones import Backbone, ClipTower, TimmTower, normalise
+from dataselect.cpu_layers import attend
 from dataselect.errors import UsageError
 from dataselect.model_names import SHORT_NAMES, ModelSpec
 
@@ -53,7 +53,9 @@ def test_tokens_are_the_last_blocks_patches_before_the_norm(make, prefix):
         torch.testing.assert_close(embeddings, tower.module.norm(seen[0])[:, 0])
 
 
-@pytest.mark.parametrize("name", ["vit_small_patch14_dinov2", "vit_small_patch16_dinov3", "clip"])
+@pytest.mark.parametrize(
+    "name", ["vit_small_patch14_dinov2", "vit_small_patch16_dinov3", "vit_base_patch16_siglip_224", "clip"]
+)
 def test_the_tuned_backbone_agrees_with_the_plain_one_whatever_the_batch_holds(name):
     tower = clip_tower() if name == "clip" else timm_tower(name)
     plain = Backbone(tower, CPU, torch.float32).look(IMAGES)
