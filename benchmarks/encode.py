@@ -3,9 +3,13 @@
 The usual script is timm in float32, a DataLoader over webdataset, and a dense SAE. The bare backbone is
 timm's model on images that are already tensors, in the fastest of several set-ups. The three take turns,
 and a rate is counted from the first batch to the last, so that it leaves out loading the model.
+
+`--only clip` sets `encode` with CLIP beside clip-retrieval, which pins older libraries. Install it in an
+environment of its own, and give its command as --clip-retrieval.
 """
 
 import io
+import json
 import resource
 import statistics
 import subprocess
@@ -93,11 +97,44 @@ def ours(tar, saved):
     return watch.rate
 
 
+def clip_retrieval(command, tar):
+    """By its own count of the time per batch, which leaves out loading and warming up."""
+    model = "open_clip:" + ModelSpec.parse("clip-b32").full_name.replace(":", "/")
+    options = [
+        "--input_format=webdataset",
+        "--enable_text=False",
+        "--batch_size=64",
+        "--num_prepro_workers=1",
+    ]
+    with tempfile.TemporaryDirectory() as output:
+        subprocess.run(
+            [command, "inference", tar, output, f"--clip_model={model}", *options],
+            check=True,
+            capture_output=True,
+        )
+        stats = json.loads(Path(output, "stats", "0.json").read_text())
+    return stats["sample_count"] / stats["total_duration"]
+
+
+def cub_sae(arguments, backbone):
+    """The file of an SAE of the whole pool's size."""
+    dataselect.extract(arguments.data / "cub" / "train-*", backbone=backbone, work=arguments.work)
+    return dataselect.train_sae(work=arguments.work).path
+
+
+def compare_clip(arguments):
+    saved, tar = cub_sae(arguments, "clip-b32"), arguments.data / "cub" / "train-000.tar"
+    rounds = [
+        (ours(tar, saved), clip_retrieval(arguments.clip_retrieval, tar)) for _ in range(arguments.seeds)
+    ]
+    print_header("encode with CLIP, images/s", "clip-retrieval", "ratio")
+    print_row(*zip(*rounds, strict=True), [mine / theirs for mine, theirs in rounds])
+
+
 def compare_encoding(arguments, folder):
     """Returns the bare backbone's rate."""
-    source = arguments.data / "cub" / "train-*"
-    saved = dataselect.train_sae(source, work=arguments.work).path  # of the whole pool's size
-    sae, tar = Sae.from_bytes(Path(saved).read_bytes())[0], min(source.parent.glob(source.name))
+    saved, tar = cub_sae(arguments, DEFAULT_BACKBONE), arguments.data / "cub" / "train-000.tar"
+    sae = Sae.from_bytes(Path(saved).read_bytes())[0]
     short, long = (first_samples(tar, count, folder / f"{count}.tar") for count in (96, 256))
     rounds = [
         (ours(long, saved), usual_script(short, sae), bare_backbone(96)) for _ in range(arguments.seeds)
@@ -140,8 +177,11 @@ def time_whole_job(cub, bare, folder):
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--only", choices=["encode", "job"])
+    options.add_argument("--only", choices=["encode", "job", "clip"])
+    options.add_argument("--clip-retrieval", default="clip-retrieval")
     arguments = options.parse_args()
+    if arguments.only == "clip":
+        return compare_clip(arguments)
     with tempfile.TemporaryDirectory() as folder:
         bare = bare_backbone(128) if arguments.only == "job" else compare_encoding(arguments, Path(folder))
         if arguments.only != "encode":
