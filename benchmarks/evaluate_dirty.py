@@ -22,6 +22,7 @@ CLEANINGS = {
     "`--dedup`, `rank`": {"dedup": True},
     "`--mimic`, `rank`": {"mimic": True},
     "`--mimic --dedup`, `rank`": {"mimic": True, "dedup": True},
+    "a perfect filter, `rank`": {"where": "given = cls"},  # the copies have no `cls`
 }
 
 
