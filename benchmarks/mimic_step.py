@@ -19,7 +19,6 @@ from dataselect.mimic.features import Standardiser
 from dataselect.mimic.learners import Classifier, linear_head
 from dataselect.mimic.score import GradMimic, batch_weights
 from dataselect.mimic.training import Record, Scoring, Trainer, trainer_for
-from dataselect.stages.mimic_networks import mixed_precision
 
 BATCH = 32
 
@@ -47,7 +46,7 @@ class PerSample(Trainer):
 
 
 def classifier(width, classes, network=None):
-    parts = () if network is None else (network, mixed_precision(network))
+    parts = () if network is None else (network, network.forward)  # float32: vmap(grad) fails under autocast
     return Classifier(Standardiser(width), linear_head(0.01 * torch.randn(classes, width)), *parts)
 
 
