@@ -87,7 +87,7 @@ def store_concepts(pool, sae, work):
         store = Encoded.describe(run, Recipe.remembered(run), Scope().candidates(run)).store
         for entry, rows in store.selection.by_shard():
             run.work.lock_file(store.result(entry))
-            writer = PartWriter(store.folder(entry))
+            writer = PartWriter(store.folder(entry), lambda: True)
             for key, start in zip(
                 entry.keys(rows), generator.integers(len(values) - LATENTS, size=SHARD), strict=True
             ):

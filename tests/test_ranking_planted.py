@@ -48,12 +48,32 @@ def test_a_burst_of_copies_gains_nothing_from_being_its_own_neighbours(options, 
     jitter = (noise * random.normal(size=(copies, 64))).astype(np.float16)
     with_burst = np.vstack([x, np.tile(x[-1], (copies, 1))]), np.vstack([embeddings, embeddings[-1] + jitter])
     burst = np.arange(len(x) - 1, len(x) + copies)
-    settings = RankSettings(**options)
+    settings = RankSettings(**options, regions=False)
     alone = place(rank(settings, x, embeddings).order, burst)
     discounted = place(rank(settings, *with_burst).order, burst)
     rewarded = place(rank(replace(settings, discount_copies=False), *with_burst).order, burst)
     assert discounted >= 0.9 * alone
     assert rewarded < discounted
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_crowd_of_near_copies_is_neither_lost_nor_given_its_share(seed):
+    random = np.random.default_rng(seed)
+    x, embeddings = draw(np.repeat(np.arange(5), [100] * 4 + [1]), random)
+    jitter = (0.1 * random.normal(size=(100, 64))).astype(np.float16)
+    crowded = np.vstack([x, np.tile(x[-1], (100, 1))]), np.vstack([embeddings, embeddings[-1] + jitter])
+    order = rank(RankSettings(), *crowded).order
+    assert 1 <= (order[:50] >= 400).sum() <= (order[:250] >= 400).sum() <= 7  # at random, 10 and 50
+
+
+def test_rare_neighbours_do_not_take_all_of_a_crowds_picks():
+    random = np.random.default_rng(0)
+    x, embeddings = draw(np.repeat(np.arange(5), [100] * 4 + [1]), random)
+    pairs = np.repeat(0.6 * random.normal(size=(3, 64)), 2, 0) + 0.35 * random.normal(size=(6, 64))
+    around = np.vstack([pairs, 0.02 * random.normal(size=(100, 64))]).astype(np.float16) + embeddings[-1]
+    rare = draw(np.repeat(np.arange(5, 8), 2), random)[0]
+    pool = np.vstack([x[:-1], rare, np.tile(x[-1], (100, 1))]), np.vstack([embeddings[:-1], around])
+    assert (rank(RankSettings(), *pool).order[:25] >= 406).any()
 
 
 def test_samples_that_break_a_shortcut_are_picked_early():

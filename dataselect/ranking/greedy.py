@@ -32,6 +32,7 @@ class Turns(NamedTuple):
     second: Objective | None = None
     second_picks: np.ndarray = np.zeros(0, bool)  # [samples]: whether the second makes each pick
     falls_evenly: bool = False  # all of the first objective's gains fall at much the same rate
+    opening: int | None = None  # the first pick, if it is not left to the objectives
 
 
 class State(NamedTuple):
@@ -65,6 +66,9 @@ class State(NamedTuple):
 
 def lazy_greedy(turns: Turns, state: State) -> Iterator[None]:
     """Fill `state.order` and `state.gains`, pausing now and then at a point that it can resume from."""
+    if turns.opening is not None and not state.done[0]:
+        state.order[0], state.done[0] = turns.opening, 1
+        state.gains[0] = _total_gain(turns.first, state.order[:1])
     count, chosen = len(state.order), state.order[: state.done[0]]
     for objective in (turns.first, turns.second):
         if objective is not None and len(chosen):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from dataselect.ranking import baselines
 from dataselect.ranking.coverage import CoverageMethod
 from dataselect.ranking.greedy import State, Turns, lazy_greedy
 from dataselect.ranking.labels import Agreement
-from dataselect.ranking.regions import find_regions
+from dataselect.ranking.regions import find_regions, from_the_centre
 from dataselect.ranking.settings import RankSettings
 from dataselect.threads import ordered_map
 
@@ -53,7 +54,7 @@ def rank_samples(
     if settings.method == "rarity":
         assert concepts is not None
         return rank_by_score(baselines.rarity(concepts), groups, keep)
-    progress, claims = progress or Silent(), None
+    progress, claims = progress or Silent(), np.ones(count)
     turns: Callable[[np.ndarray], Turns]
     if settings.method == "coverage":
         assert concepts is not None
@@ -68,6 +69,7 @@ def rank_samples(
             assert embeddings is not None
             groups = find_regions(embeddings, settings.seed, find_devices(device)[0], workers, allocate)
             claims = method.distinctness
+            turns = method if settings.typical == 0 else partial(from_the_centre, method, embeddings)
     else:
         assert embeddings is not None
         largest = max(map(len, split_by_class(np.arange(count), groups)))
@@ -75,8 +77,8 @@ def rank_samples(
     picks = _Picks(count, groups, keep)
     with progress.task("rank", count, "samples") as advance:
         picks.fill(turns, workers, checkpoint or NoCheckpoint(), advance)
-    shares = None if claims is None else np.array([claims[rows].sum() for rows in picks.classes])
-    return interleave(picks.rows(), picks.state.gains, picks.sizes, keep, shares)
+    shares = np.array([claims[rows].sum() for rows in picks.classes])
+    return interleave(picks.rows(), picks.state.gains, picks.sizes, shares, keep)
 
 
 def rank_by_score(scores: np.ndarray, groups: np.ndarray | None, keep: np.ndarray | None = None) -> Ranking:
@@ -86,21 +88,20 @@ def rank_by_score(scores: np.ndarray, groups: np.ndarray | None, keep: np.ndarra
     classes = split_by_class(_without_repeats(np.concatenate([keep, descending])), groups)
     rows = np.concatenate(classes)
     sizes = np.array([len(members) for members in classes])
-    return interleave(rows, scores[rows], sizes, keep)
+    return interleave(rows, scores[rows], sizes, sizes, keep)
 
 
 def interleave(
-    rows: np.ndarray, gains: np.ndarray, sizes: np.ndarray, keep: np.ndarray, shares: np.ndarray | None = None
+    rows: np.ndarray, gains: np.ndarray, sizes: np.ndarray, shares: np.ndarray, keep: np.ndarray
 ) -> Ranking:
-    """Merge the classes' orders, given end to end, so that every prefix keeps the classes' shares.
+    """Merge the classes' orders, given end to end, so that every prefix keeps the classes' `shares`.
 
-    Pick j of a class with share n is due at (j + ½) / n, which is Webster's apportionment. Ties go to the
-    larger class. Classes share by size, and their first picks are due at once. Regions come with `shares`,
-    and have no such right: one may be only an outlier, or a burst of copies.
+    Pick j of a class with share n is due at (j + ½) / n, which is Webster's apportionment, except that first
+    picks are due at once. Ties go to the larger share.
     """
-    share = np.repeat(sizes if shares is None else shares, sizes)
+    share = np.repeat(shares, sizes)
     place = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    merged = np.lexsort((-share, np.where((place == 0) & (shares is None), 0, (place + 0.5) / share)))
+    merged = np.lexsort((-share, np.where(place == 0, 0, (place + 0.5) / share)))
     merged = merged[~np.isin(rows[merged], keep)]
     kept_gains = np.full(len(keep), np.nan)
     return Ranking(np.concatenate([keep, rows[merged]]), np.concatenate([kept_gains, gains[merged]]))

@@ -4,6 +4,8 @@ Over a whole pool, coverage sees only which concepts are rare. Within a region i
 concept in a rare place, such as a land bird on water.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -11,6 +13,8 @@ from dataselect.arrays import Allocate
 from dataselect.devices import torch_threads
 from dataselect.graph.clusters import Clusters
 from dataselect.graph.spaces import DenseSpace, usable_rows
+from dataselect.ranking.baselines import unit_rows
+from dataselect.ranking.greedy import Turns
 
 
 def find_regions(
@@ -24,3 +28,9 @@ def find_regions(
                 space, rows, np.random.default_rng(seed), device, workers, allocate
             ).homes
     return regions
+
+
+def from_the_centre(turns: Callable[[np.ndarray], Turns], embeddings: np.ndarray, rows: np.ndarray) -> Turns:
+    """Open a region with its most central sample, or a few rare ones could take all of a crowd's picks."""
+    points = unit_rows(embeddings, rows)
+    return turns(rows)._replace(opening=int((points * points.mean(0)).sum(1).argmax()))
