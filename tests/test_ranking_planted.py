@@ -113,3 +113,12 @@ def test_wrong_labels_are_not_taken_for_the_tail():
 
     assert wrong_kept(RankSettings()) < 0.3 * (labels != kinds).sum()
     assert wrong_kept(RankSettings(doubt_labels=False)) > 0.8 * (labels != kinds).sum()
+
+
+@pytest.mark.parametrize("count", [1, 2, 64])
+def test_a_region_of_one(count):
+    x, embeddings = draw(np.minimum(np.arange(count), 1), np.random.default_rng(0))
+    embeddings[1:] = embeddings[-1]
+    ranking = rank(RankSettings(), x, embeddings)
+    assert sorted(ranking.order) == list(range(count))
+    assert (ranking.gains > 0).all()

@@ -69,6 +69,7 @@ def lazy_greedy(turns: Turns, state: State) -> Iterator[None]:
     if turns.opening is not None and not state.done[0]:
         state.order[0], state.done[0] = turns.opening, 1
         state.gains[0] = _total_gain(turns.first, state.order[:1])
+        yield
     count, chosen = len(state.order), state.order[: state.done[0]]
     for objective in (turns.first, turns.second):
         if objective is not None and len(chosen):
