@@ -4,9 +4,13 @@ Every command is a function here. Each is imported on first use, so `import data
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from dataselect.errors import DataselectError, UsageError
+
+# Arrow's allocator otherwise reserves 1 GiB on first use, which counts against a scheduler's `ulimit`.
+os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "64MiB")
 
 if TYPE_CHECKING:
     from dataselect.manifests.formats import read_manifest as read_manifest
