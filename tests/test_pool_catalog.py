@@ -234,6 +234,7 @@ def test_odd_keys_stay_the_same_strings(tmp_path):
         ("a.tsv", "cat\nsea lion, grey\n"),
         ("a.json", '["cat", "sea lion, grey"]'),
         ("a.json", '{"sea lion, grey": 1, "cat": 0}'),
+        ("fenced.txt", "```\ncat\nsea lion, grey\n```\n"),
         ("a.json", '{"0": ["n1", "cat"], "1": ["n2", "sea lion, grey"]}'),
     ],
 )

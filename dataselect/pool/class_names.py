@@ -59,7 +59,7 @@ def _last(name: Any) -> str:
 
 def _from_lines(text: str, is_table: bool) -> list[tuple[str, str]]:
     lines = [line.strip().rstrip(",;\t ") for line in text.splitlines()]
-    lines = [line for line in lines if line and not line.startswith("# ")]
+    lines = [line for line in lines if line and not line.startswith(("# ", "```"))]
     if lines and _is_heading(lines[0]):
         lines = lines[1:]
     numbered = [NUMBERED.fullmatch(line) for line in lines]
