@@ -118,7 +118,7 @@ def compare_passes(store, workers):
 
 
 def growing(data, work, scratch, sizes):
-    dataselect.rank(f"{data}/cub/train-*", count=1, work=work)
+    dataselect.rank(f"{data}/cub/train-*", count=1, backbone="dinov2-small", work=work)  # its SAE has LATENTS
     with open_run("benchmark", f"{data}/cub/train-*", {"work": work}) as run:
         sae = run.folder(sae_step(run, Recipe.remembered(run))) / WEIGHTS
     for samples in sizes:
