@@ -151,19 +151,16 @@ def seconds(*arguments):
     return time.perf_counter() - started
 
 
-def time_whole_job(cub, bare, folder):
-    work, keep, pool = (
-        ("--work", folder / "work"),
-        folder / "keep.parquet",
-        own_cub(cub.parent, folder / "pool"),
-    )
+def time_whole_job(data, bare, folder):
+    work, keep = ("--work", folder / "work"), folder / "keep.parquet"
+    pool = own_cub(data, folder / "pool")
     job = ("rank", pool, "--ratio", 0.3, "-o", keep, *work)
     cold = seconds(*job)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
     samples = dataselect.status(work=work[1]).summary["pools"][0]["samples"]
     print_header("from cold, s", "one bare pass, s", "ratio", "peak memory, GB")
     print_row(cold, samples / bare, f"{cold * bare / samples:.2f}", peak / 1e9)
-    first_samples(cub / "test-000.tar", round(samples / 100), pool / "new.tar")
+    first_samples(data / "cub" / "test-000.tar", round(samples / 100), pool / "new.tar")
     night = seconds(*job)
     print_header("1 % more images, s", "% of the first run")
     print_row(night, 100 * night / cold)
@@ -185,7 +182,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         bare = bare_backbone(128) if arguments.only == "job" else compare_encoding(arguments, Path(folder))
         if arguments.only != "encode":
-            time_whole_job(arguments.data / "cub", bare, Path(folder))
+            time_whole_job(arguments.data, bare, Path(folder))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from dataselect.errors import UsageError
-from dataselect.work.results import digest
 
 DEFAULT_BACKBONE = "dinov2-small"
 LARGEST_IMAGE_SIZE = 2048
@@ -79,6 +78,8 @@ def is_open_clip(spec: ModelSpec) -> bool:
 
 
 def _stamp(paths: list[Path]) -> str:
+    from dataselect.work.results import digest  # it imports numpy, a third of `--help`'s time
+
     return digest(
         [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
     )

@@ -341,7 +341,8 @@ def test_evidence_can_live_in_mapped_files(tmp_path):
 
     mapped = rank(RankSettings(), *problem(), allocate=allocate)
     assert mapped.order.tolist() == rank(RankSettings(), *problem()).order.tolist()
-    assert {file.name for file in tmp_path.iterdir()} >= {"uint16", "float32"}  # the latents and their values
+    # The evidence's latents and values, and the regions' sketches.
+    assert {file.name for file in tmp_path.iterdir()} == {"uint16", "float32", "int16"}
 
 
 def test_a_missing_neighbour_is_not_taken_for_the_last_sample():

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 DIGEST_LENGTH = 24  # hex digits
 
 
 def digest(content: Any) -> str:
     """A short hash of bytes, an array, or anything that JSON can hold."""
-    if getattr(content, "ndim", 0):  # an array; importing numpy would be a third of `--help`'s time
-        content = (content if content.flags.c_contiguous else content.copy()).data
+    if isinstance(content, np.ndarray):
+        content = np.ascontiguousarray(content).data
     elif not isinstance(content, bytes):
         content = json.dumps(content, sort_keys=True).encode()
     return hashlib.sha256(content).hexdigest()[:DIGEST_LENGTH]
