@@ -166,6 +166,7 @@ def train(options, folder):
         optimiser.step()
 
     trainer = Trainer(settings, schedule, scaler.to(device), weights.to(device), CORES)
+    tokens = tokens.to(device)
     ours = seconds_each(torch.no_grad()(lambda: trainer.advance(tokens)), 10, device)
     theirs = seconds_each(dense_step, 10, device)
     print_header("train-sae, ms a step", "dense torch", "ratio")

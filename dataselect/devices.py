@@ -1,18 +1,24 @@
 """Which device computes, and in what precision."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
 
 import torch
 
 from dataselect.errors import DataselectError, UsageError
+
+CPU = torch.device("cpu")
+_TURNS: dict[torch.device, threading.Lock] = {}
 
 
 def find_devices(name: str) -> list[torch.device]:
     """The devices that `--device` means: for `auto` and `cuda`, every local GPU."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if name == "auto":
-        return gpus or [torch.device("cpu")]
+        return gpus or [CPU]
     try:
         device = torch.device(name)
     except RuntimeError:
@@ -31,6 +37,47 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+@cache
+def has_triton(device: torch.device) -> bool:
+    """Whether the kernels in `dataselect.gpu` run here. Triton needs Linux and a C compiler."""
+    if device.type != "cuda" or fast_dtype(device) != torch.bfloat16:
+        return False
+    try:
+        from triton.runtime import driver
+
+        return bool(driver.active.get_current_target().backend == "cuda")
+    except Exception:  # what a failed build raises depends on what is missing
+        return False
+
+
+def has_room(device: torch.device, size: int) -> bool:
+    """Whether a GPU can hold this many bytes for good, and as many again to work in."""
+    if device.type != "cuda":
+        return False
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return 2 * size < torch.cuda.mem_get_info(device)[0] + cached
+
+
+@cache
+def _copier(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The tensor on the device. To a GPU it goes from pinned memory, while other threads' kernels run."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.stream(_copier(device)):
+        sent = tensor.pin_memory().to(device)
+    sent.record_stream(torch.cuda.current_stream(device))
+    return sent
+
+
+def turn_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Threads share a CPU, but only one at a time keeps its intermediate results on an accelerator."""
+    return nullcontext() if device.type == "cpu" else _TURNS.setdefault(device, threading.Lock())
 
 
 @contextmanager

@@ -1,9 +1,26 @@
+import os
+import shutil
+
 import pytest
+
+if not shutil.which("nvidia-smi"):  # Triton reads this when it is imported, which timm may do
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)
 def own_work_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("DATASELECT_WORK", str(tmp_path / "work"))
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """A GPU, or else the CPU, where Triton's interpreter runs the same kernels."""
+    import torch
+
+    pytest.importorskip("triton")
+    if not (os.environ.get("TRITON_INTERPRET") or torch.cuda.is_available()):
+        pytest.skip("torch cannot use this machine's GPU")
+    return torch.device("cpu" if os.environ.get("TRITON_INTERPRET") else "cuda:0")
 
 
 @pytest.fixture(scope="session")

@@ -6,10 +6,9 @@ from functools import cached_property
 from hashlib import sha256
 
 import numpy as np
-import torch
 
 from dataselect.arrays import Allocate, Checkpoint, Graph, NoCheckpoint
-from dataselect.devices import torch_threads
+from dataselect.devices import CPU, torch_threads
 from dataselect.duplicates.descriptors import WIDTH, Descriptor
 from dataselect.duplicates.likeness import THRESHOLD, likeness
 from dataselect.duplicates.thumbnails import Thumbnails
@@ -86,14 +85,14 @@ class Finder:
 
     def _search(self, members: np.ndarray) -> tuple[Callable[[np.ndarray], Graph], int]:
         """A function that finds the neighbours of some rows, and how many rows it likes at a time."""
-        space, cpu = self.space, torch.device("cpu")
+        space = self.space
         if len(members) <= EXACT_ROWS:
-            return ExactSearch(space, members, NEIGHBORS, cpu), BLOCK
-        index = InvertedFile(space, members, np.random.default_rng(0), cpu, self.workers, self.allocate)
+            return ExactSearch(space, members, NEIGHBORS, CPU), BLOCK
+        index = InvertedFile(space, members, np.random.default_rng(0), CPU, self.workers, self.allocate)
 
         def search(rows: np.ndarray) -> Graph:
             # A copy lies far nearer than the other neighbours, so a few lists are enough at any size.
-            centred = torch.from_numpy(space.sketch(rows) - index.centre)
+            centred = space.sketch(rows) - index.centre
             near = index.nearest(centred, min(PROBES, index.lists), 2 * NEIGHBORS)
             return most_similar(
                 rows, near, space.cosines(rows, np.where(near < 0, rows[:, None], near)), NEIGHBORS

@@ -62,11 +62,12 @@ class IndexedSearch:
         proposed = self.index.candidates(
             self._ids[np.searchsorted(self._sorted, queries)], probes, candidates
         )
+        step = self.index.tile // 2
         parts = [
             most_similar(
                 rows, found, self.space.cosines(rows, np.where(found < 0, rows[:, None], found)), self.k
             )
-            for rows, found in zip(blocks(queries, 256), blocks(proposed, 256), strict=True)
+            for rows, found in zip(blocks(queries, step), blocks(proposed, step), strict=True)
         ]
         return Graph.join(parts)
 

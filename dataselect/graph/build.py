@@ -18,7 +18,6 @@ from dataselect.threads import ordered_map
 
 Search = ExactSearch | IndexedSearch
 GPU_EXACT_FACTOR = 40  # a GPU compares all pairs of this many times the samples that a CPU does
-GPU_WORKERS = 4  # each holds a tile of scores on the device
 
 
 def build_graph(
@@ -36,11 +35,14 @@ def build_graph(
     A row with no direction (all zeros, or not finite) has no neighbours and is nobody's neighbour.
     """
     k, on_cpu = settings.neighbors, device.type == "cpu"
-    workers = workers if on_cpu else min(workers, GPU_WORKERS)
     # One thread per block and blocks of a fixed size: the sums do not depend on `workers`.
     with torch_threads(1), progress.task("neighbours", len(points), "samples") as advance:
         growing = _Growing(len(points), k, allocate, checkpoint or NoCheckpoint(), workers, advance)
-        space = ConceptSpace(points, settings.seed) if isinstance(points, Concepts) else DenseSpace(points)
+        space = (
+            ConceptSpace(points, settings.seed)
+            if isinstance(points, Concepts)
+            else DenseSpace(points, device)
+        )
         usable = usable_rows(space)
         advance(len(points) - len(usable))
         classes = split_by_class(usable, groups if settings.per_class else None)

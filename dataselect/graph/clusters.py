@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dataselect.arrays import Allocate
-from dataselect.devices import fast_dtype
+from dataselect.devices import fast_dtype, has_room, turn_on
 from dataselect.graph.leaders import Leaders
 from dataselect.graph.spaces import Space
 from dataselect.threads import ordered_map
@@ -32,7 +32,7 @@ class Clusters:
         allocate: Allocate,
     ) -> None:
         self.device, self.dtype, self.workers = device, fast_dtype(device), workers
-        self.tile = 512 if device.type == "cpu" else 16_384
+        self.tile = 512 if device.type == "cpu" else 8192
         self.lists = max(1, min(2 * math.isqrt(len(members)), len(members) // TRAINING_ROWS_PER_LIST))
         sample = np.sort(
             random.choice(len(members), min(len(members), self.lists * TRAINING_ROWS_PER_LIST), False)
@@ -43,12 +43,18 @@ class Clusters:
         self._train(self.sketches[torch.from_numpy(sample)].to(device, self.dtype), random)
         self.homes = self._assign(self.sketches).cpu().numpy()  # each member's list
 
-    def _sketch(self, space: Space, members: np.ndarray, examples: np.ndarray, allocate: Allocate) -> Tensor:
-        self.centre, sketches = examples.mean(0), bf16_matrix(allocate, len(members), examples.shape[1])
+    def _matrix(self, allocate: Allocate, *shape: int) -> Tensor:
+        """bf16 zeros, on the device if it has room for them."""
+        if has_room(self.device, 2 * math.prod(shape)):
+            return torch.zeros(shape, dtype=torch.bfloat16, device=self.device)
+        return torch.from_numpy(allocate(shape, np.int16)).view(torch.bfloat16)
+
+    def _sketch(self, space: Space, members: np.ndarray, examples: Tensor, allocate: Allocate) -> Tensor:
+        self.centre, sketches = examples.mean(0), self._matrix(allocate, len(members), examples.shape[1])
 
         def write(start: int) -> None:
             rows = members[start : start + space.tile]
-            sketches[start : start + len(rows)] = torch.from_numpy(space.sketch(rows) - self.centre)
+            sketches[start : start + len(rows)] = (space.sketch(rows) - self.centre).bfloat16()
 
         list(ordered_map(write, range(0, len(members), space.tile), self.workers))
         return sketches
@@ -72,7 +78,8 @@ class Clusters:
 
     def _assign(self, vectors: Tensor) -> Tensor:
         def nearest(some: Tensor) -> Tensor:
-            return self.nearest_lists(some.to(self.device, self.dtype), 1)[:, 0]
+            with turn_on(self.device):
+                return self.nearest_lists(some.to(self.device, self.dtype), 1)[:, 0]
 
         return torch.cat(list(ordered_map(nearest, vectors.split(8 * self.tile), self.workers))).long()
 
@@ -84,13 +91,9 @@ class Clusters:
         return leaders.ids
 
 
-def bf16_matrix(allocate: Allocate, rows: int, width: int) -> Tensor:
-    return torch.from_numpy(allocate((rows, width), np.int16)).view(torch.bfloat16)
-
-
 def distance_bias(vectors: Tensor) -> Tensor:
     return vectors.float().square().sum(1) / -2
 
 
 def padded(rows: Tensor) -> Tensor:
-    return torch.nn.functional.pad(rows, (0, -len(rows) % PADDING))
+    return torch.nn.functional.pad(rows, (0, -len(rows) % PADDING)) if rows.is_cpu else rows

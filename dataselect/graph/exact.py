@@ -4,8 +4,11 @@ import numpy as np
 import torch
 
 from dataselect.arrays import Graph
-from dataselect.graph.classes import blocks
+from dataselect.devices import turn_on
+from dataselect.graph.leaders import Leaders
 from dataselect.graph.spaces import Space
+
+GPU_TILE = 16_384
 
 
 def most_similar(queries: np.ndarray, candidates: np.ndarray, cosines: np.ndarray, k: int) -> Graph:
@@ -22,20 +25,18 @@ class ExactSearch:
 
     def __init__(self, space: Space, members: np.ndarray, k: int, device: torch.device) -> None:
         self.space, self.members, self.k, self.device = space, members, k, device
-        self.tile = space.tile if device.type == "cpu" else 8 * space.tile
-
-    def _unit(self, rows: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(self.space.unit(rows)).to(self.device)
+        self.tile = space.tile if device.type == "cpu" else GPU_TILE
 
     def __call__(self, queries: np.ndarray) -> Graph:
-        vectors = self._unit(queries)
-        cosines = vectors.new_empty((len(queries), 0))
-        candidates = cosines.long()
-        for rows in blocks(self.members, self.tile):
+        with turn_on(self.device):
+            vectors, everyone = self._unit(queries), torch.arange(len(queries), device=self.device)
             # One more than k, since a query may find itself.
-            top, columns = (vectors @ self._unit(rows).T).topk(min(self.k + 1, len(rows)), sorted=False)
-            cosines = torch.cat([cosines, top], 1)
-            candidates = torch.cat([candidates, torch.from_numpy(rows).to(self.device)[columns]], 1)
-            cosines, best = cosines.topk(min(self.k + 1, cosines.shape[1]), sorted=False)
-            candidates = candidates.gather(1, best)
-        return most_similar(queries, candidates.cpu().numpy(), cosines.cpu().numpy(), self.k)
+            leaders = Leaders(len(queries), min(self.k + 1, len(self.members)), self.device)
+            for start in range(0, len(self.members), self.tile):
+                others = self._unit(self.members[start : start + self.tile])
+                leaders.offer(everyone, vectors @ others.T, others.new_zeros(len(others)), start)
+            places, cosines = leaders.ids.cpu().numpy(), leaders.scores.cpu().numpy()
+        return most_similar(queries, self.members[places], cosines, self.k)
+
+    def _unit(self, rows: np.ndarray) -> torch.Tensor:
+        return self.space.unit(rows).to(self.device)

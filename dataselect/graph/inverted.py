@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from dataselect.arrays import Allocate
+from dataselect.devices import turn_on
 from dataselect.graph.classes import blocks
-from dataselect.graph.clusters import PADDING, Clusters, bf16_matrix, distance_bias, padded
+from dataselect.graph.clusters import PADDING, Clusters, distance_bias, padded
 from dataselect.graph.leaders import Leaders
 from dataselect.graph.spaces import Space
 
@@ -35,21 +36,18 @@ class InvertedFile(Clusters):
         del self.sketches
 
     def _store(self, sketches: Tensor, order: np.ndarray, allocate: Allocate) -> None:
-        """Each list's vectors side by side. A GPU holds them all; a CPU maps them."""
-        shape = len(order) + PADDING, sketches.shape[1]
-        on_cpu = self.device.type == "cpu"
-        self.vectors = (
-            bf16_matrix(allocate, *shape) if on_cpu else sketches.new_zeros(shape, device=self.device)
-        )
+        """Each list's vectors side by side."""
+        self.vectors = self._matrix(allocate, len(order) + PADDING, sketches.shape[1])
         self.bias = torch.empty(len(order), device=self.device)
         for ids in blocks(np.arange(len(order)), 8 * self.tile):
             span = slice(ids[0], ids[-1] + 1)
             self.vectors[span] = sketches[torch.from_numpy(order[span])]
-            self.bias[span] = distance_bias(self.vectors[span])
+            self.bias[span] = distance_bias(self.vectors[span].to(self.device))
 
     def candidates(self, ids: np.ndarray, probes: int, count: int) -> np.ndarray:
         """For the members with these ids, the `count` nearest in their `probes` nearest lists, or −1."""
-        return self.nearest(self.vectors[torch.from_numpy(ids).to(self.device)], probes, count)
+        with turn_on(self.device):
+            return self.nearest(self.vectors[torch.from_numpy(ids)], probes, count)
 
     def nearest(self, vectors: Tensor, probes: int, count: int) -> np.ndarray:
         """The same for any sketches, once `centre` is taken from them."""
@@ -58,7 +56,7 @@ class InvertedFile(Clusters):
         for probed, queries in self._by_list(self.nearest_lists(vectors, probes)):
             for start in range(self.starts[probed], self.starts[probed + 1], self.tile):
                 size = min(self.starts[probed + 1] - start, self.tile)
-                members = self.vectors[start : start + size + -size % PADDING].to(self.dtype).T
+                members = self.vectors[start : start + size + -size % PADDING].to(self.device, self.dtype).T
                 for rows in queries.split(self.tile):
                     dots = vectors.index_select(0, padded(rows)) @ members
                     leaders.offer(rows, dots, self.bias[start : start + size], start)

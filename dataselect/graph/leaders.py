@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dataselect.devices import has_triton
 from dataselect.jit import kernel
 
 
@@ -16,7 +17,13 @@ class Leaders:
 
     def offer(self, queries: Tensor, dots: Tensor, bias: Tensor, first_id: int) -> None:
         """Scores are `dots + bias`, for ids from `first_id`. Rows and columns beyond those are padding."""
-        (self.offer_numba if dots.device.type == "cpu" else self.offer_torch)(queries, dots, bias, first_id)
+        on_gpu = self.offer_triton if has_triton(dots.device) else self.offer_torch
+        (self.offer_numba if dots.device.type == "cpu" else on_gpu)(queries, dots, bias, first_id)
+
+    def offer_triton(self, queries: Tensor, dots: Tensor, bias: Tensor, first_id: int) -> None:
+        from dataselect.gpu.top_k import push
+
+        push(queries, dots, bias, self.scores, self.ids, first_id)
 
     def offer_numba(self, queries: Tensor, dots: Tensor, bias: Tensor, first_id: int) -> None:
         arrays = (queries, dots.float(), bias, self.scores, self.ids)

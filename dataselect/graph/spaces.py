@@ -5,8 +5,10 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dataselect.arrays import Concepts
+from dataselect.devices import CPU, has_room
 from dataselect.graph.classes import blocks
 from dataselect.graph.sparse import project_rows, row_norms, scatter_rows, sparse_dots
 
@@ -19,10 +21,10 @@ class Space(Protocol):
     exact_rows: int  # up to this many samples, comparing all pairs on a CPU beats building an index
     tile: int  # rows that are made dense at a time
 
-    def unit(self, rows: np.ndarray) -> np.ndarray:
-        """The rows at length 1, as float32 [rows, width]."""
+    def unit(self, rows: np.ndarray) -> Tensor:
+        """The rows at length 1, as float32 [rows, width], on whichever device the space computes."""
 
-    def sketch(self, rows: np.ndarray) -> np.ndarray:
+    def sketch(self, rows: np.ndarray) -> Tensor:
         """Short float32 vectors whose distances follow those between the rows at length 1."""
 
     def cosines(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -38,27 +40,32 @@ class DenseSpace:
     exact_rows = 12_000
     tile = 2048
 
-    def __init__(self, embeddings: np.ndarray) -> None:
-        self.embeddings = embeddings
-        self.norms = np.zeros(len(embeddings), np.float32)
+    def __init__(self, embeddings: np.ndarray, device: torch.device = CPU) -> None:
+        self.embeddings, self.device = embeddings, device
+        if device.type != "cpu":
+            self.tile *= 16
+        self._held = torch.tensor(embeddings, device=device) if has_room(device, embeddings.nbytes) else None
+        self._norms = torch.zeros(len(embeddings), device=device)
         for rows in blocks(np.arange(len(embeddings)), self.tile):
-            self.norms[rows] = self._gather(rows).norm(dim=-1).numpy()
+            self._norms[rows[0] : rows[-1] + 1] = self._gather(rows).norm(dim=-1)
+        self.norms = self._norms.cpu().numpy()
 
-    def _gather(self, rows: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(self.embeddings[rows]).float()  # torch widens float16 far faster than numpy
+    def _gather(self, rows: np.ndarray) -> Tensor:
+        if self._held is not None:
+            return self._held[torch.from_numpy(rows)].float()
+        # torch widens float16 far faster than numpy
+        return torch.from_numpy(self.embeddings[rows]).to(self.device).float()
 
-    def unit(self, rows: np.ndarray) -> np.ndarray:
-        vectors = self._gather(rows).numpy()
-        vectors /= self.norms[rows][..., None]
-        return vectors
+    def unit(self, rows: np.ndarray) -> Tensor:
+        return self._gather(rows).div_(self._norms[torch.from_numpy(rows)][..., None])
 
-    def sketch(self, rows: np.ndarray) -> np.ndarray:
+    def sketch(self, rows: np.ndarray) -> Tensor:
         return self.unit(rows)
 
     def cosines(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         step = max(1, self.tile // others.shape[1])
         pairs = zip(blocks(rows, step), blocks(others, step), strict=True)
-        return np.concatenate([np.einsum("rd,rcd->rc", self.unit(a), self.unit(b)) for a, b in pairs])
+        return torch.cat([self.unit(b).mul_(self.unit(a)[:, None]).sum(-1) for a, b in pairs]).cpu().numpy()
 
 
 class ConceptSpace:
@@ -75,22 +82,22 @@ class ConceptSpace:
     def projection(self) -> np.ndarray:
         """A sample's principal axes, by subspace iteration. Random axes need four times the candidates."""
         random, usable = np.random.default_rng(self.seed), usable_rows(self)
-        sample = torch.from_numpy(self.unit(random.choice(usable, min(len(usable), AXES_SAMPLE), False)))
+        sample = self.unit(random.choice(usable, min(len(usable), AXES_SAMPLE), False))
         sample -= sample.mean(0)
         axes = torch.from_numpy(random.standard_normal((self.width, SKETCH_WIDTH), np.float32))
         for _ in range(2):
             axes = torch.linalg.qr(sample.T @ (sample @ axes)).Q
         return axes.contiguous().numpy()
 
-    def unit(self, rows: np.ndarray) -> np.ndarray:
+    def unit(self, rows: np.ndarray) -> Tensor:
         vectors = np.zeros((len(rows), self.width), np.float32)
         scatter_rows(*self.arrays, rows, self.norms, vectors)
-        return vectors
+        return torch.from_numpy(vectors)
 
-    def sketch(self, rows: np.ndarray) -> np.ndarray:
+    def sketch(self, rows: np.ndarray) -> Tensor:
         vectors = np.zeros((len(rows), self.projection.shape[1]), np.float32)
         project_rows(*self.arrays, rows, self.projection, vectors)
-        return vectors / self.norms[rows, None]
+        return torch.from_numpy(vectors / self.norms[rows, None])
 
     def cosines(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         dots = sparse_dots(*self.arrays, self.width, rows, others)

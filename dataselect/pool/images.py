@@ -123,6 +123,10 @@ def _draft(image: Image.Image, size: int, crop: float) -> Box:
     least = math.ceil(size / crop)
     drafted = image.draft(None, (least, least))
     width, height = drafted[1][2:] if drafted else image.size
+    return centre_square(width, height, crop)
+
+
+def centre_square(width: float, height: float, crop: float = 1.0) -> Box:
     side = max(round(min(width, height) * crop), 1)
     left, top = max(round((width - side) / 2), 0), max(round((height - side) / 2), 0)
     return left, top, left + side, top + side

@@ -21,7 +21,7 @@ def find_regions(
     embeddings: np.ndarray, seed: int, device: torch.device, workers: int, allocate: Allocate
 ) -> np.ndarray:
     """An int32 region per sample: its k-means cluster. Samples without a direction join the first."""
-    regions, space = np.zeros(len(embeddings), np.int32), DenseSpace(embeddings)
+    regions, space = np.zeros(len(embeddings), np.int32), DenseSpace(embeddings, device)
     if len(rows := usable_rows(space)):
         with torch_threads(1):
             regions[rows] = Clusters(

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dataselect.sae import kernels
+from dataselect.devices import has_triton
 
 BITS = {torch.bfloat16: torch.int16, torch.float32: torch.int32}
+MOST_FUSED = 128  # the largest k that the Triton kernel takes; its cost grows as k²
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Codes:
 
     def where(self, keep: Tensor) -> "Codes":
         """Only the non-zeros that the mask keeps."""
-        return Codes(offsets_of(keep)[self.offsets], self.latents[keep], self.values[keep])
+        kept = keep.nonzero()[:, 0]
+        return Codes(torch.searchsorted(kept, self.offsets), self.latents[kept], self.values[kept])
 
     def transposed(self, latents: int) -> "Codes":
         """One row per latent, listing the tokens on which it fired."""
@@ -49,6 +51,8 @@ class Codes:
 
     @classmethod
     def join(cls, parts: Sequence["Codes"]) -> "Codes":
+        if len(parts) == 1:
+            return parts[0]
         return cls(
             offsets_of(torch.cat([part.offsets.diff() for part in parts])),
             torch.cat([part.latents for part in parts]),
@@ -66,15 +70,30 @@ def select(scores: Tensor, k: int, floor: float = 0) -> Codes:
     return choose(scores, min(k, scores.shape[1]), floor)
 
 
+def top_latents(scores: Tensor, k: int) -> Tensor:
+    """int64 [tokens, k]: where each row's k largest scores are, as far as they are positive. In no order."""
+    if has_triton(scores.device) and scores.dtype == torch.bfloat16 and k <= MOST_FUSED:
+        from dataselect.gpu.top_k import top_columns
+
+        return top_columns(scores, k)
+    return scores.topk(k, sorted=False).indices
+
+
 def select_torch(scores: Tensor, k: int, floor: float) -> Codes:
-    keep = scores > floor
-    if k < scores.shape[1]:
-        keep &= torch.zeros_like(keep).scatter_(1, scores.topk(k, sorted=False).indices, True)
-    rows, latents = keep.nonzero(as_tuple=True)
-    return Codes(offsets_of(keep.sum(1)), latents, scores[rows, latents].float())
+    firsts = torch.arange(len(scores) + 1, device=scores.device)
+    if k == scores.shape[1]:
+        rows, latents = (scores > floor).nonzero(as_tuple=True)
+        return Codes(
+            torch.searchsorted(rows.contiguous(), firsts), latents.contiguous(), scores[rows, latents].float()
+        )
+    latents = top_latents(scores, k).sort().values
+    values = scores.gather(1, latents).flatten()
+    return Codes(k * firsts, latents.flatten(), values.float()).where(values > floor)
 
 
 def select_numba(scores: Tensor, k: int, floor: float) -> Codes:
+    from dataselect.sae import kernels  # numba is slow to import
+
     bits = scores.contiguous().view(BITS[scores.dtype]).numpy()
     floor_bits = int(torch.tensor(floor, dtype=scores.dtype).view(BITS[scores.dtype]))
     room = len(bits) * k + bits.shape[1]

@@ -8,6 +8,7 @@ With x̂_p decoded from the first p latents, the loss per token and dimension is
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ class Batch:
     levels: Tensor  # int64 [latents]: the first prefix that holds each latent
     l1: float
 
-    @property
+    @cached_property
     def prefixes(self) -> int:
         return int(self.levels[-1]) + 1
 
@@ -98,6 +99,34 @@ def nested_term(
     scale = np.float32(2 * weight / targets.size)
     slopes, values = scale * slopes[entries], scale * values[entries]
     return Term(starts, tokens, slopes, error_rows, values, errors.reshape(-1, width))
+
+
+def gradient_triton(batch: Batch, decoder: Tensor, gradient: Weights) -> float:
+    """The same on a GPU."""
+    residuals = -add_term(batch, batch.x, batch.codes, 1 / batch.prefixes, decoder, gradient)[:, -1]
+    if batch.aux is not None:
+        flat = replace(batch, levels=torch.zeros_like(batch.levels), l1=0)
+        add_term(flat, residuals, batch.aux, AUX_WEIGHT, decoder, gradient)
+    gradient.decoder.addcmul_(torch.linalg.vecdot(gradient.decoder, decoder)[:, None], decoder, value=-1)
+    return float(torch.nn.utils.get_total_norm(gradient))
+
+
+def add_term(
+    batch: Batch, targets: Tensor, codes: Codes, weight: float, decoder: Tensor, gradient: Weights
+) -> Tensor:
+    """Add the gradient of one sum of squared errors. Returns the errors [tokens, prefixes, width]."""
+    from dataselect.gpu.sae_gradients import add_rows, nested_errors
+
+    levels, prefixes, size = batch.levels[codes.latents], batch.prefixes, targets.numel()
+    errors, slopes = nested_errors(targets, codes, levels, prefixes, decoder)
+    latents, order = codes.latents.int().sort(stable=True)
+    starts = torch.searchsorted(latents, torch.arange(len(decoder) + 1, device=decoder.device))
+    tokens = torch.searchsorted(codes.offsets, order, right=True) - 1
+    slopes, values = (2 * weight * slopes[order] + batch.l1) / size, 2 * weight / size * codes.values[order]
+    add_rows(gradient.encoder, batch.x, starts, tokens, slopes)
+    add_rows(gradient.bias[:, None], targets.new_ones(len(codes), 1), starts, tokens, slopes)
+    add_rows(gradient.decoder, errors, starts, tokens * prefixes + levels[order], values)
+    return errors
 
 
 def gradient_torch(batch: Batch, decoder: Tensor, gradient: Weights) -> float:

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dataselect.devices import has_triton
 from dataselect.sae.codes import Codes, batch_top_k, select
 from dataselect.sae.crew import BLOCK, Crew
-from dataselect.sae.gradients import Batch, Weights, gradient_numba, gradient_torch
+from dataselect.sae.gradients import Batch, Weights, gradient_numba, gradient_torch, gradient_triton
 from dataselect.sae.model import Sae, Scaler
 from dataselect.sae.optimiser import Adam, adam_factors
 from dataselect.sae.settings import SaeSettings, Schedule
@@ -56,7 +57,8 @@ class Trainer:
             norm = gradient_numba(batch, self.weights.decoder, self.adam.gradient, self.crew)
             self.adam.step_numba(adam_factors(self.step, rate, norm), self.crew)
         else:
-            norm = gradient_torch(batch, self.weights.decoder, self.adam.gradient)
+            gradient = gradient_triton if has_triton(self.device) else gradient_torch
+            norm = gradient(batch, self.weights.decoder, self.adam.gradient)
             self.adam.step_torch(adam_factors(self.step, rate, norm))
         self.track(batch.codes)
         self.step += 1

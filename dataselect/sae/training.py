@@ -1,7 +1,6 @@
 """Training an SAE on a sample of patch tokens, from the split to the metrics."""
 
 import math
-from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from dataselect.arrays import Checkpoint
-from dataselect.devices import fast_dtype, torch_threads
+from dataselect.devices import fast_dtype, send, torch_threads
 from dataselect.errors import DataselectError
 from dataselect.progress import Progress
 from dataselect.sae.batches import Batches, hold_out, read_tokens
@@ -25,7 +24,7 @@ POINT_SHARE = 0.8  # the rest is noise
 RIDGE = 0.1  # added to the covariance's diagonal, whose mean is 1
 START_TOKENS = 8192
 GAIN_TOKENS = 256
-READERS = 4  # threads that gather the next batches
+READERS = 8  # threads that gather the next batches
 
 
 def train_sae(
@@ -92,7 +91,10 @@ def run(trainer: Trainer, batches: Batches, checkpoint: Checkpoint, progress: Pr
     if (state := checkpoint.load()) is not None:
         trainer.restore(state)
     steps = range(trainer.step, trainer.schedule.steps)
-    read = partial(read_tokens, batches.tokens)
+
+    def read(positions: np.ndarray) -> Tensor:
+        return send(read_tokens(batches.tokens, positions), trainer.device)
+
     with progress.task("train-sae", len(steps) * batches.size, "tokens") as advance:
         for tokens in ordered_map(read, map(batches.positions, steps), min(trainer.crew.workers, READERS)):
             trainer.advance(tokens)

@@ -1,0 +1,1 @@
+"""Triton kernels. Import a module of this package only where `devices.has_triton` holds."""
