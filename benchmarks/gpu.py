@@ -9,14 +9,17 @@ faiss, open_clip, webdataset, snorkel and DuckDB. It fails if the device disagre
 
 import argparse
 import io
+import json
+import multiprocessing
+import tarfile
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import timm
 import torch
 from common import Stopwatch, print_header, print_row
@@ -117,7 +120,7 @@ class Photos(list):
 
 @torch.inference_mode()
 def usual_script(model, sae, images, batch, device):
-    watch = Stopwatch(batch)
+    watch = Stopwatch(CORES * batch)
     loader = torch.utils.data.DataLoader(
         Photos(images), batch, num_workers=CORES, pin_memory=device.type == "cuda"
     )
@@ -130,18 +133,34 @@ def usual_script(model, sae, images, batch, device):
     return watch.rate
 
 
+def write_shard(path, images):
+    """As img2dataset does: three members to a sample, each with a PAX header."""
+    with tarfile.open(path, "w") as tar:
+        for number, image in enumerate(images):
+            key = f"{path.stem}{number:04}"
+            details = json.dumps({"key": key, "url": f"https://example.com/{key}.jpg", "width": 512})
+            for field, data in {"jpg": image, "json": details.encode(), "txt": b"a caption"}.items():
+                member = tarfile.TarInfo(f"{key}.{field}")
+                member.size, member.mtime = len(data), 1.5
+                tar.addfile(member, io.BytesIO(data))
+
+
 def encode(options, folder):
-    device, (count, batch) = options.device, (32, 8) if options.small else (32_768, 256)
+    """Rates are taken once the pipelines are full. The usual script has its files in memory already."""
+    device, (shards, count, batch) = options.device, (2, 32, 8) if options.small else (16, 10_000, 256)
     model, images = write_backbone(folder / "model", options.small).to(device), photos(count)
-    pq.write_table(pa.table({"jpg": images}), folder / "pool.parquet", row_group_size=1024)
-    shared, watch = {"work": folder / "work", "device": str(device)}, Stopwatch(batch)
-    dataselect.extract(folder / "pool.parquet", backbone=folder / "model", tokens=256 * batch, **shared)
+    paths = [folder / f"{shard:05}.tar" for shard in range(shards)]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as processes:
+        list(processes.map(partial(write_shard, images=images), paths))
+    shared, watch = {"work": folder / "work", "device": str(device)}, Stopwatch(count)
+    dataselect.extract(paths, backbone=folder / "model", tokens=256 * batch, **shared)
     saved = dataselect.train_sae(latents=512 if options.small else 16_384, steps=10, **shared).path
     dataselect.encode(progress=watch, **shared)
-    usual = usual_script(model, Sae.from_bytes(Path(saved).read_bytes())[0].to(device), images, batch, device)
+    sae = Sae.from_bytes(Path(saved).read_bytes())[0].to(device)
+    usual = usual_script(model, sae, 3 * images, batch, device)
     pixels = torch.randn(batch, 3, 224, 224, device=device, dtype=fast_dtype(device))
     compiled = torch.inference_mode()(torch.compile(model.to(pixels.dtype), disable=options.small))
-    bare = batch / seconds_each(lambda: compiled(pixels), count // batch // 4, device)
+    bare = batch / seconds_each(lambda: compiled(pixels), count // batch, device)
     print_header("encode, images/s", "usual script", "compiled backbone", "× usual", "% of compiled")
     print_row(watch.rate, usual, bare, watch.rate / usual, 100 * watch.rate / bare)
 

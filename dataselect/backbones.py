@@ -1,7 +1,9 @@
 """timm and open_clip image models behind one Protocol."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dataselect.cpu_layers import fastest_attention, pack_linear_layers
-from dataselect.devices import fast_dtype
+from dataselect.devices import fast_dtype, has_triton
 from dataselect.errors import DataselectError, UsageError
 from dataselect.model_names import SHORT_NAMES, ModelSpec, is_open_clip
 
@@ -142,8 +144,14 @@ def _not_loaded(spec: ModelSpec, error: Exception) -> DataselectError:
 
 def normalise(tower: Tower, images: Tensor) -> Tensor:
     """uint8 [images, size, size, 3] as the float32 [images, 3, size, size] that the tower expects."""
-    mean, std = (torch.tensor(values, device=images.device) * 255 for values in (tower.mean, tower.std))
-    return ((images - mean) / std).permute(0, 3, 1, 2)
+    mean, std = (_in_bytes(tuple(values), images.device) for values in (tower.mean, tower.std))
+    return (images - mean).div_(std).permute(0, 3, 1, 2)
+
+
+@cache
+def _in_bytes(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Cached, since a CUDA graph cannot record a copy from the host."""
+    return (255 * torch.tensor(values)).to(device)
 
 
 @dataclass(frozen=True)
@@ -163,6 +171,10 @@ class Backbone:
         """Changes the tower's module in place."""
         dtype = fast_dtype(device)
         tower.module.requires_grad_(False).to(device)
+        if has_triton(device):
+            from dataselect.gpu.layers import fuse_layers
+
+            fuse_layers(tower.module)
         _cast_weights(tower.module, dtype)
         if device.type == "cpu" and dtype == torch.bfloat16 and torch.backends.mkldnn.is_available():
             pack_linear_layers(tower.module)
@@ -178,19 +190,30 @@ class Backbone:
         return any(hasattr(trunk, name) for name in ("num_prefix_tokens", "class_embedding"))
 
     @torch.inference_mode()
-    def embed(self, images: np.ndarray) -> Tensor:
+    def embed(self, images: np.ndarray | Tensor) -> Tensor:
         with fastest_attention(self.device, self.dtype):
             return self.tower.embed(self._pixels(images))
 
     @torch.inference_mode()
-    def look(self, images: np.ndarray) -> tuple[Tensor, Tensor]:
+    def look(self, images: np.ndarray | Tensor) -> tuple[Tensor, Tensor]:
         """Patch tokens in bf16, whatever the device computes in, and embeddings."""
         with fastest_attention(self.device, self.dtype):
             tokens, embeddings = self.tower.look(self._pixels(images))
         return tokens.bfloat16().contiguous(), embeddings
 
-    def _pixels(self, images: np.ndarray) -> Tensor:
-        return normalise(self.tower, torch.from_numpy(images).to(self.device)).to(self.dtype)
+    def for_batches(self, batch: int, patches: bool) -> Callable[[Tensor], tuple[Tensor, ...]]:
+        """`look`, or `embed` in a tuple, for batches of one size. A GPU replays it as one graph."""
+        function = self.look if patches else lambda images: (self.embed(images),)
+        if not (has_triton(self.device) and self.has_patches):
+            return function
+        from dataselect.gpu.replay import Replay
+
+        return Replay(
+            function, torch.zeros(batch, self.size, self.size, 3, dtype=torch.uint8, device=self.device)
+        )
+
+    def _pixels(self, images: np.ndarray | Tensor) -> Tensor:
+        return normalise(self.tower, torch.as_tensor(images, device=self.device)).to(self.dtype)
 
 
 def _cast_weights(module: nn.Module, dtype: torch.dtype) -> None:

@@ -1,17 +1,14 @@
 """Which device computes, and in what precision."""
 
-import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 import torch
 
 from dataselect.errors import DataselectError, UsageError
 
 CPU = torch.device("cpu")
-_TURNS: dict[torch.device, threading.Lock] = {}
 
 
 def find_devices(name: str) -> list[torch.device]:
@@ -58,26 +55,6 @@ def has_room(device: torch.device, size: int) -> bool:
         return False
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return 2 * size < torch.cuda.mem_get_info(device)[0] + cached
-
-
-@cache
-def _copier(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The tensor on the device. To a GPU it goes from pinned memory, while other threads' kernels run."""
-    if device.type != "cuda":
-        return tensor.to(device)
-    with torch.cuda.stream(_copier(device)):
-        sent = tensor.pin_memory().to(device)
-    sent.record_stream(torch.cuda.current_stream(device))
-    return sent
-
-
-def turn_on(device: torch.device) -> AbstractContextManager[Any]:
-    """Threads share a CPU, but only one at a time keeps its intermediate results on an accelerator."""
-    return nullcontext() if device.type == "cpu" else _TURNS.setdefault(device, threading.Lock())
 
 
 @contextmanager

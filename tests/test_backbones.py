@@ -8,6 +8,7 @@ import torch
 
 from dataselect.backbones import Backbone, ClipTower, TimmTower, normalise
 from dataselect.cpu_layers import attend
+from dataselect.devices import torch_threads
 from dataselect.errors import UsageError
 from dataselect.model_names import SHORT_NAMES, ModelSpec
 
@@ -60,7 +61,9 @@ def test_the_tuned_backbone_agrees_with_the_plain_one_whatever_the_batch_holds(n
     tower = clip_tower() if name == "clip" else timm_tower(name)
     plain = Backbone(tower, CPU, torch.float32).look(IMAGES)
     tuned = Backbone.tuned(tower, CPU)
-    for ours, theirs, turned in zip(tuned.look(IMAGES), plain, tuned.look(IMAGES[::-1].copy()), strict=True):
+    with torch_threads(1):
+        looks = tuned.look(IMAGES), plain, tuned.look(IMAGES[::-1].copy())
+    for ours, theirs, turned in zip(*looks, strict=True):
         assert torch.cosine_similarity(ours.float(), theirs.float(), dim=-1).min() > 0.999
         assert torch.equal(ours, turned.flip(0))
 

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
+from test_backbones import IMAGES, clip_tower, timm_tower
 from torch.nn.functional import normalize
 
+from dataselect.backbones import TimmTower, normalise
 from dataselect.graph.leaders import Leaders
 from dataselect.pool.images import centre_square
 from dataselect.sae.codes import Codes, select
@@ -74,3 +77,23 @@ def test_images_of_any_size_are_cropped_and_resized_as_pillow_does(gpu):
         expected = np.array(image.crop(centre_square(*image.size)).resize((40, 40), Image.BICUBIC), int)
         assert np.abs(out[place].cpu().numpy() - expected).max() <= 1
     assert not out[2].any()
+
+
+@pytest.mark.parametrize(
+    "name", ["vit_small_patch14_dinov2", "vit_small_patch16_dinov3", "convnext_atto", "clip"]
+)
+@torch.inference_mode()
+def test_fused_layers_give_what_the_librarys_own_do(gpu, name):
+    from dataselect.gpu.layers import fuse_layers
+
+    if name == "convnext_atto":
+        tower = TimmTower(timm.create_model(name, num_classes=0, depths=(1, 1, 1, 1)).eval(), 64)
+    else:
+        tower = clip_tower() if name == "clip" else timm_tower(name)
+    for weight in tower.module.parameters():
+        if weight.ndim == 1:  # biases and scales start at values that would hide a mistake
+            weight.normal_(0.5, 0.3)
+    pixels = normalise(tower, torch.from_numpy(IMAGES[:2]))
+    expected = tower.embed(pixels)
+    fuse_layers(tower.module.to(gpu))
+    torch.testing.assert_close(tower.embed(pixels.to(gpu)).cpu(), expected, atol=5e-3, rtol=0)

@@ -213,6 +213,15 @@ def test_concepts_are_maxima_of_a_dense_encoder(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_pooling_whole_blocks_of_images_gives_the_same_concepts(kind, gpu, monkeypatch):
+    monkeypatch.setattr("dataselect.sae.model.BLOCK_SCORES", 1 << 20)
+    sae, tokens = trained(kind)[0], planted(11, seed=2)
+    found, expected = sae.to(gpu)._concepts_by_block(tokens), sae.concepts(tokens)
+    assert len(found) == 11
+    assert np.isclose(found.dense(range(11)), expected.dense(range(11)), rtol=0.02, atol=0.02).mean() > 0.98
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_an_image_s_concepts_do_not_depend_on_its_batch_or_thread(kind):
     sae, tokens = trained(kind)[0].to("cpu"), planted(12, seed=3)
     with torch_threads(1), ThreadPoolExecutor(3) as threads:

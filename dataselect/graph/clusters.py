@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from dataselect.arrays import Allocate
-from dataselect.devices import fast_dtype, has_room, turn_on
+from dataselect.devices import fast_dtype, has_room
 from dataselect.graph.leaders import Leaders
 from dataselect.graph.spaces import Space
+from dataselect.streams import turn_on
 from dataselect.threads import ordered_map
 
 TRAINING_ROWS_PER_LIST = 32

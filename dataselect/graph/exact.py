@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from dataselect.arrays import Graph
-from dataselect.devices import turn_on
 from dataselect.graph.leaders import Leaders
 from dataselect.graph.spaces import Space
+from dataselect.streams import turn_on
 
 GPU_TILE = 16_384
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from dataselect.arrays import Allocate
-from dataselect.devices import turn_on
 from dataselect.graph.classes import blocks
 from dataselect.graph.clusters import PADDING, Clusters, distance_bias, padded
 from dataselect.graph.leaders import Leaders
 from dataselect.graph.spaces import Space
+from dataselect.streams import turn_on
 
 
 class InvertedFile(Clusters):

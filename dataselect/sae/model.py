@@ -14,10 +14,11 @@ from torch import Tensor
 from dataselect.arrays import Concepts
 from dataselect.devices import fast_dtype
 from dataselect.errors import DataselectError
-from dataselect.sae.codes import Codes, select
+from dataselect.sae.codes import Codes, select, select_torch, top_latents
 from dataselect.sae.settings import KINDS, MAX_LATENTS
 
 FORMAT = 1
+BLOCK_SCORES = 1 << 29  # on a GPU at a time
 OUTLIER = 3.0  # times the usual distance from the centre
 NOT_AN_SAE = "The file is not an SAE saved by dataselect; write one with `dataselect train-sae -o FILE`."
 
@@ -83,7 +84,9 @@ class Sae:
 
     def to(self, device: torch.device | str) -> "Sae":
         weights = {name: getattr(self, name).to(device) for name in ("encoder", "bias", "decoder")}
-        return replace(self, scaler=self.scaler.to(device), **weights)
+        moved = replace(self, scaler=self.scaler.to(device), **weights)
+        _ = moved._fast_weights  # now, or one thread's stream might read them while another's writes
+        return moved
 
     @cached_property
     def _fast_weights(self) -> tuple[Tensor, Tensor]:
@@ -92,10 +95,14 @@ class Sae:
 
     def encode(self, tokens: Tensor) -> Codes:
         """The codes of a backbone's tokens, [tokens, width]."""
-        encoder, bias = self._fast_weights
-        x = self.scaler.apply(tokens.detach().to(encoder.device)).to(encoder.dtype)
         limit = self.k if self.kind == "topk" else self.latents
-        return select(torch.nn.functional.linear(x, encoder, bias), limit, self.threshold)
+        return select(self._scores(self._scaled(tokens)), limit, self.threshold)
+
+    def _scaled(self, tokens: Tensor) -> Tensor:
+        return self.scaler.apply(tokens.detach().to(self.encoder.device)).to(self._fast_weights[0].dtype)
+
+    def _scores(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, *self._fast_weights)
 
     def decode(self, codes: Codes) -> Tensor:
         """The tokens that the codes stand for, as float32 in the backbone's units."""
@@ -103,12 +110,36 @@ class Sae:
 
     def concepts(self, tokens: Tensor) -> Concepts:
         """Each latent's maximum over an image's patches, from tokens [images, patches, width]."""
+        return self._concepts_by_image(tokens) if self.encoder.is_cpu else self._concepts_by_block(tokens)
+
+    def _concepts_by_block(self, tokens: Tensor) -> Concepts:
+        """Many images to a product, which is padded to one shape. Only non-zeros leave the device."""
+        images = max(BLOCK_SCORES // (tokens.shape[1] * max(self.latents, 8192)), 1)
+        x = self._scaled(tokens)
+        if short := -len(x) % images:
+            x = torch.cat([x, x.new_zeros(short, *x.shape[1:])])
+        maxima = torch.cat([self._pooled(self._scores(block)) for block in x.split(images)])
+        codes = select_torch(maxima[: len(tokens)], self.latents, self.threshold)
+        offsets, latents, values = (
+            each.cpu().numpy() for each in (codes.offsets, codes.latents.short(), codes.values)
+        )
+        return Concepts(offsets, latents.view(np.uint16), values, self.latents)
+
+    def _pooled(self, scores: Tensor) -> Tensor:
+        """From [images, patches, latents], each latent's maximum over the patches that select it."""
+        if self.kind != "topk":
+            return scores.amax(1)
+        latents = top_latents(scores.flatten(0, 1), self.k).view(*scores.shape[:2], -1)
+        maxima, values = self.bias.new_zeros(len(scores), self.latents), scores.gather(2, latents).float()
+        return maxima.scatter_reduce_(1, latents.flatten(1), values.flatten(1), "amax")
+
+    def _concepts_by_image(self, tokens: Tensor) -> Concepts:
         maxima = self.bias.new_zeros(len(tokens), self.latents)
         # A matrix product rounds by its shape, so each image gets its own, whatever the batch.
         for row, patches in zip(maxima, tokens, strict=True):
             codes = self.encode(patches)
             row.scatter_reduce_(0, codes.latents, codes.values, "amax")
-        return Concepts.from_dense(maxima.cpu().numpy())
+        return Concepts.from_dense(maxima.numpy())
 
     def to_bytes(self, metadata: dict[str, str]) -> bytes:
         """A safetensors file. `metadata` is the caller's, and comes back from `from_bytes`."""

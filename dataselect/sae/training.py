@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from dataselect.arrays import Checkpoint
-from dataselect.devices import fast_dtype, send, torch_threads
+from dataselect.devices import fast_dtype, torch_threads
 from dataselect.errors import DataselectError
 from dataselect.progress import Progress
 from dataselect.sae.batches import Batches, hold_out, read_tokens
@@ -18,6 +18,7 @@ from dataselect.sae.metrics import measure
 from dataselect.sae.model import Sae, Scaler
 from dataselect.sae.settings import SaeSettings, plan_training
 from dataselect.sae.trainer import Trainer
+from dataselect.streams import send
 from dataselect.threads import ordered_map
 
 POINT_SHARE = 0.8  # the rest is noise

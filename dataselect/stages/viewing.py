@@ -1,9 +1,7 @@
 """The pass that shows images to a backbone, shared by every stage that needs one."""
 
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,16 +10,17 @@ from torch import Tensor
 
 from dataselect.backbones import Backbone
 from dataselect.devices import torch_threads
-from dataselect.errors import BadSample, UsageError
+from dataselect.errors import UsageError
 from dataselect.model_names import ModelSpec
-from dataselect.pool.images import decode
+from dataselect.pixels import squares
 from dataselect.stages.catalog import Entry
 from dataselect.stages.run import Run
 from dataselect.stages.store import Store, Worker, read_images
+from dataselect.streams import send, turn_on
 from dataselect.work.parts import Row, read_rows
 
 CPU_BATCH = 4  # a core's activations stay in its cache
-GPU_BATCH = 128
+GPU_BATCH, GPU_PATCHES = 256, 65_536  # the most of either
 
 Describe = Callable[[Tensor], Sequence[Row]]
 """From patch tokens in bf16 [images, patches, width], a stage's columns for each image."""
@@ -32,13 +31,11 @@ class Viewer:
 
     def __init__(self, run: Run, spec: ModelSpec, describe: Describe | None = None) -> None:
         self._spec, self._devices, self._describe = spec, run.devices(), describe
-        self._batch = CPU_BATCH if self._devices[0].type == "cpu" else GPU_BATCH
+        on_gpu = min(max(GPU_PATCHES // spec.likely_shape()[0], 1), GPU_BATCH)
+        self._batch = CPU_BATCH if self._devices[0].type == "cpu" else on_gpu
         self._backbones: list[Backbone] = []
+        self._shows: list[Callable[[Tensor], tuple[Tensor, ...]]] = []
         self._turn = itertools.count()
-        # Threads decode side by side, but only one at a time holds activations on an accelerator.
-        self._gates: list[Any] = [
-            nullcontext() if each.type == "cpu" else threading.Lock() for each in self._devices
-        ]
 
     def fill(self, store: Store, earlier: Sequence[Store] = (), name: str | None = None) -> None:
         """An image that one of the `earlier` stores has seen does not go through the backbone again."""
@@ -67,49 +64,45 @@ class Viewer:
 
     def _load(self) -> Backbone:
         if not self._backbones:
-            self._backbones = [Backbone.load(self._spec, device) for device in self._devices]
-        if self._describe and not self._backbones[0].has_patches:
-            raise UsageError(
-                f"{self._spec.name} is no vision transformer, so it has no patches; use another --backbone."
-            )
+            backbones = [Backbone.load(self._spec, device) for device in self._devices]
+            if self._describe and not backbones[0].has_patches:
+                raise UsageError(
+                    f"{self._spec.name} is no vision transformer, so it has no patches; "
+                    "use another --backbone."
+                )
+            # Kernels round differently for different shapes, so every batch has the same one.
+            self._shows = [each.for_batches(self._batch, bool(self._describe)) for each in backbones]
+            self._backbones = backbones
         return self._backbones[0]
 
+    @torch.inference_mode()
     def _compute(self, items: Sequence[Row]) -> list[Row]:
-        rows = [self._decoded(item) for item in items]
-        replica = next(self._turn) % len(self._devices)
-        with self._gates[replica], torch.inference_mode():
-            if fresh := [row for row in rows if "pixels" in row]:
-                self._show(self._backbones[replica], fresh)
-            if self._describe and (usable := [row for row in rows if "reject" not in row]):
-                tokens = torch.stack([self._tokens(row).to(self._devices[replica]) for row in usable])
-                for row, columns in zip(usable, self._describe(tokens), strict=True):
-                    row.update(columns)
+        rows, replica = [dict(item) for item in items], next(self._turn) % len(self._devices)
+        device, files = (
+            self._devices[replica],
+            {at: row.pop("image") for at, row in enumerate(rows) if "image" in row},
+        )
+        stored = [row for at, row in enumerate(rows) if at not in files]
+        if files:
+            pixels, rejects = squares(files, self._batch, self._backbones[0].size, device)
+            for at, reason in rejects.items():
+                rows[at]["reject"] = reason
+        with turn_on(device):
+            if shown := [at for at in files if "reject" not in rows[at]]:
+                *tokens, embeddings = self._shows[replica](pixels)
+                if self._describe:
+                    self._add_columns([rows[at] for at in shown], tokens[0][shown])
+                for at, embedding in zip(shown, embeddings.half().cpu().numpy()[shown], strict=True):
+                    rows[at]["embedding"] = embedding
+            if self._describe and stored:
+                self._add_columns(stored, send(torch.stack(list(map(_stored_tokens, stored))), device))
         return list(rows)
 
-    def _decoded(self, item: Row) -> dict[str, Any]:
-        if "image" not in item:
-            return dict(item)
-        try:
-            return {"key": item["key"], "pixels": decode(item["image"], self._backbones[0].size)}
-        except BadSample as reason:
-            return {"key": item["key"], "reject": str(reason)}
+    def _add_columns(self, rows: Sequence[dict[str, Any]], tokens: Tensor) -> None:
+        assert self._describe
+        for row, columns in zip(rows, self._describe(tokens), strict=True):
+            row.update(columns)
 
-    def _show(self, backbone: Backbone, rows: Sequence[dict[str, Any]]) -> None:
-        # Kernels round differently for different shapes, so every batch has the same one.
-        images = np.zeros((self._batch, backbone.size, backbone.size, 3), np.uint8)
-        images[: len(rows)] = [row.pop("pixels") for row in rows]
-        if self._describe:
-            tokens, embeddings = backbone.look(images)
-            for row, patches in zip(rows, tokens, strict=False):
-                row["tokens"] = patches
-        else:
-            embeddings = backbone.embed(images)
-        for row, embedding in zip(rows, embeddings.half().cpu().numpy(), strict=False):
-            row["embedding"] = embedding
 
-    @staticmethod
-    def _tokens(row: dict[str, Any]) -> Tensor:
-        tokens = row.pop("tokens")
-        if isinstance(tokens, Tensor):
-            return tokens
-        return torch.from_numpy(tokens).view(torch.bfloat16).reshape(int(row.pop("patches")[0]), -1)
+def _stored_tokens(row: dict[str, Any]) -> Tensor:
+    return torch.from_numpy(row.pop("tokens")).view(torch.bfloat16).reshape(int(row.pop("patches")[0]), -1)
