@@ -60,7 +60,8 @@ def ivf_pq(vectors, threads):
 PEERS = {"hnswlib": hnsw, "ivf-pq": ivf_pq}
 
 
-def published(make_index, concepts, threads):
+def published(make_index, concepts, threads, answered):
+    """The first rows' neighbours, and the seconds that the other rows would take at the same rate."""
     space, pieces = ConceptSpace(concepts, 0), blocks(np.arange(len(concepts)), 1024)
     space.projection = np.random.default_rng(0).standard_normal((concepts.width, 512), np.float32)
     vectors = np.concatenate(list(ordered_map(space.sketch, pieces, threads)))
@@ -71,7 +72,9 @@ def published(make_index, concepts, threads):
         found = search(vectors[rows])
         return most_similar(rows, found, space.cosines(rows, np.where(found < 0, rows[:, None], found)), K)
 
-    return Graph.join(list(ordered_map(answer, pieces, threads)))
+    started = time.process_time()
+    graph = Graph.join(list(ordered_map(answer, blocks(np.arange(answered), 1024), threads)))
+    return graph, (time.process_time() - started) * (len(concepts) / answered - 1)
 
 
 def make_pool(real, rows, mapped):
@@ -87,6 +90,7 @@ def main():
     options.add_argument("--rows", type=int, default=200_000)
     options.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     options.add_argument("--spaces", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    options.add_argument("--answered", type=int, help="a peer indexes all rows, but is asked for these only")
     options.add_argument("--threads", type=int, default=1)
     options.add_argument("--cap", type=float, help="on private memory, in GB (Linux)")
     arguments = options.parse_args()
@@ -96,17 +100,18 @@ def main():
         resource.setrlimit(resource.RLIMIT_DATA, (int(arguments.cap * 1e9),) * 2)
 
     def ours(space):
-        return build_graph(pool[space], None, SETTINGS[space], CPU, arguments.threads, Silent(), mapped)[0]
+        return build_graph(pool[space], None, SETTINGS[space], CPU, arguments.threads, Silent(), mapped)[0], 0
 
     runs = [(f"ours, {space}", space, partial(ours, space)) for space in arguments.spaces]
     for peer in arguments.peers:
-        runs.append((peer, "concepts", partial(published, PEERS[peer], pool["concepts"], arguments.threads)))
+        given = PEERS[peer], pool["concepts"], arguments.threads, arguments.answered or arguments.rows
+        runs.append((peer, "concepts", partial(published, *given)))
     checked, truths = np.arange(CHECKED), {}  # the rows are in random order
     print_header(f"{arguments.rows:,} rows", "CPU seconds", "recall@3")
     for name, space, run in runs:
         started = time.process_time()
-        graph = run()
-        seconds = time.process_time() - started
+        graph, spared = run()
+        seconds = time.process_time() - started + spared
         if space not in truths:
             searched = DenseSpace(pool[space]) if space == "dense" else ConceptSpace(pool[space], 0)
             truths[space] = ExactSearch(searched, np.arange(arguments.rows), K, CPU)(checked)

@@ -77,12 +77,34 @@ def mix_rows(mixing: Edges, concepts: Concepts, workers: int, allocate: Allocate
             pass
 
     offsets = np.zeros(count + 1, np.int64)
-    over_blocks(_mix, offsets, np.zeros(0, np.uint16), np.zeros(0, np.float32), False)
+    over_blocks(_count, offsets[1:])
     np.cumsum(offsets, out=offsets)
     shape = (max(int(offsets[-1]), 1),)  # an empty file cannot be mapped
     latents, values = np.asarray(allocate(shape, np.uint16)), np.asarray(allocate(shape, np.float32))
-    over_blocks(_mix, offsets, latents, values, True)
+    over_blocks(_mix, offsets, latents, values)
     return Concepts(offsets, latents, values, concepts.width)
+
+
+@kernel()
+def _count(
+    starts: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
+    offsets: np.ndarray,
+    latents: np.ndarray,
+    values: np.ndarray,
+    width: int,
+    first: int,
+    stop: int,
+    lengths: np.ndarray,
+) -> None:
+    """The non-zeros of each row of the product."""
+    present = np.zeros(width, np.uint8)
+    for row in range(first, stop):
+        for source in sources[starts[row] : starts[row + 1]]:
+            for latent in latents[offsets[source] : offsets[source + 1]]:
+                present[latent] = 1
+        lengths[row], present[:] = present.sum(), 0
 
 
 @kernel()
@@ -99,24 +121,21 @@ def _mix(
     out_offsets: np.ndarray,
     out_latents: np.ndarray,
     out_values: np.ndarray,
-    write: bool,
 ) -> None:
-    """Without `write`, only leave each row's length in `out_offsets[row + 1]`."""
-    dense = np.zeros(width)
-    present = np.zeros(width + 1, np.uint16)
+    dense, present, listed = np.zeros(width), np.zeros(width, np.uint8), np.zeros(width + 1, np.uint16)
     for row in range(first, stop):
         for pair in range(starts[row], starts[row + 1]):
-            source, weight = sources[pair], weights[pair]
-            for at in range(offsets[source], offsets[source + 1]):
-                dense[latents[at]] += weight * values[at]
-        length = 0
+            span = slice(offsets[sources[pair]], offsets[sources[pair] + 1])
+            own_latents, own_values, weight = latents[span], values[span], weights[pair]
+            for at in range(len(own_latents)):
+                dense[own_latents[at]] += weight * own_values[at]
+                present[own_latents[at]] = 1
+        length = np.uint64(0)
         for concept in range(width):  # without a branch, which would be mispredicted
-            present[length] = concept
-            length += dense[concept] > 0
+            listed[length] = concept
+            length += np.uint64(present[concept])
+        row_latents, row_values = out_latents[out_offsets[row] :], out_values[out_offsets[row] :]
         for place in range(length):
-            if write:
-                out_latents[out_offsets[row] + place] = present[place]
-                out_values[out_offsets[row] + place] = dense[present[place]]
-            dense[present[place]] = 0
-        if not write:
-            out_offsets[row + 1] = length
+            latent = listed[place]
+            row_latents[place], row_values[place], dense[latent] = latent, dense[latent], 0
+        present[:] = 0
