@@ -20,12 +20,19 @@ def marks_of(folder=False, **digests):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_equals_a_dictionary_lookup(seed, monkeypatch):
-    monkeypatch.setattr(rows, "BUCKET_ROWS", 1 + seed)
+@pytest.mark.parametrize("many", [1, 1000])
+@pytest.mark.parametrize("root", [None, "/pool"])
+def test_equals_a_dictionary_lookup(seed, many, root, monkeypatch):
+    monkeypatch.setattr("dataselect.manifests.matching.MANY_ROWS", many)
+    monkeypatch.setattr("dataselect.manifests.lookup.ROWS_PER_CALL", 1 + seed)
     rng = random.Random(seed)
-    everything = [(shard, key) for shard in ("a", "a/b", "b") for key in ("1", "b/1", "x", "y", "z")]
-    pool, wanted = rng.sample(everything, 10), rng.choices([*everything, ("c", "1"), (None, "1")], k=20)
-    found = match(Manifest(table_of(*wanted)), table_of(*pool), {})
+    everything = [(shard, key) for shard in ("a", "a/b", "b") for key in ("1", "b/1", "", "é", "éé")]
+    pool, wanted = (
+        rng.sample(everything, 10),
+        rng.choices([*everything, ("c", "1"), (None, "1"), ("a", None)], k=20),
+    )
+    found = match(Manifest(table_of(*wanted), root).head(19), table_of(*pool), {})
+    del wanted[19:]
     expected = [sample for sample in dict.fromkeys(wanted) if sample in pool]
     assert [pool[row] for row in found.rows] == expected
     assert found.positions.tolist() == [wanted.index(sample) for sample in expected]
@@ -75,9 +82,11 @@ def test_a_manifest_of_a_wider_or_narrower_source():
 
 @pytest.mark.parametrize("ascending", [False, True])
 @pytest.mark.parametrize("count", [0, 3, 150])
-def test_rows_read_by_group_equal_a_take_of_the_whole_file(tmp_path, count, ascending):
+def test_rows_read_by_group_equal_a_take_of_the_whole_file(tmp_path, count, ascending, monkeypatch):
+    monkeypatch.setattr(rows, "STRETCH_ROWS", 16)
     table = pa.table({"key": [str(n) for n in range(100)], "label": [n % 7 or None for n in range(100)]})
     pq.write_table(table, tmp_path / "table.parquet", row_group_size=9)
     wanted = np.random.default_rng(0).integers(100, size=count)
     wanted = np.sort(wanted) if ascending else wanted
     assert rows.read_rows(tmp_path / "table.parquet", ["key", "label"], wanted) == table.take(wanted)
+    assert rows.read_head(tmp_path / "table.parquet", ["key", "label"], count) == table[:count]

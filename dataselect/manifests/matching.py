@@ -11,7 +11,9 @@ import pyarrow.compute as pc
 from dataselect.errors import DataselectError, counted
 from dataselect.manifests.columns import Column, from_numpy, text_scalar
 from dataselect.manifests.model import Manifest, ShardMark
-from dataselect.manifests.rows import places_by_shard, places_in, stable_order
+from dataselect.manifests.rows import places_in, stable_order
+
+MANY_ROWS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,7 @@ def match(
     """Match by shard and key, or by uid where the manifest has no keys. Fails if no row matches."""
     manifest = _rebased(manifest, root, marks)
     refuse_replaced(manifest, marks)
-    wanted, present = _identities(manifest, catalog)
-    if manifest.has_keys:
-        found = _found(places_by_shard(present, catalog["shard"], wanted, manifest.table["shard"]), wanted)
-    else:
-        found = _found(places_in(present, wanted), wanted)
-    if found.unmatched and manifest.has_keys and manifest.root is None:
-        wanted = _mended(wanted, present)
-        found = _found(places_in(present, wanted), wanted)
+    found = _by_name(manifest, catalog) if manifest.has_keys else _by_uid(manifest.table, catalog)
     if len(found.rows) == 0:
         raise DataselectError(
             f"No row of the manifest is in this pool (its first is {_first(manifest.table)}, the pool's is "
@@ -43,8 +38,39 @@ def match(
     return found
 
 
-def _found(places: np.ndarray, wanted: Column) -> Match:
-    """`places` has, per catalog row, the first row of the manifest that names it, or −1."""
+def _by_name(manifest: Manifest, catalog: pa.Table) -> Match:
+    if len(manifest) < MANY_ROWS:
+        rows = _rows_of(_sample_names(manifest.table), _sample_names(catalog))
+    else:
+        from dataselect.manifests.lookup import find_samples  # numba is slow to import
+
+        rows = find_samples(manifest.table, catalog)
+    if manifest.root is None and rows.min() < 0:
+        present = _sample_names(catalog)
+        rows = places_in(_mended(_sample_names(manifest.table), present), present)
+    firsts = np.full(len(catalog) + 1, len(rows), np.int32)  # the last is for the misses
+    np.minimum.at(firsts, rows, np.arange(len(rows), dtype=np.int32))
+    is_first = np.zeros(len(rows) + 1, bool)
+    is_first[firsts[:-1]] = True
+    positions = np.flatnonzero(is_first[:-1])
+    return Match(rows[positions].astype(np.int64, copy=False), int(np.count_nonzero(rows < 0)), positions)
+
+
+def _rows_of(wanted: Column, present: Column) -> np.ndarray:
+    """`places_in(wanted, present)`, but hashing the few and not the many."""
+    rows = np.flatnonzero(places_in(present, wanted) >= 0)
+    return np.append(rows, -1)[places_in(wanted, present.take(from_numpy(rows)))]
+
+
+def _by_uid(manifest: pa.Table, catalog: pa.Table) -> Match:
+    """Several samples may share a uid, and it names them all."""
+    if "uid" not in catalog.column_names:
+        raise DataselectError(
+            "The manifest names samples by uid, and this pool has none: "
+            "use a manifest with shard and key, or join the uids with --metadata."
+        )
+    wanted, present = (pc.ascii_lower(table["uid"].cast(pa.large_string())) for table in (manifest, catalog))
+    places = places_in(present, wanted)
     rows = np.flatnonzero(places >= 0)
     rows = rows[stable_order(places[rows])]
     positions = places[rows].astype(np.int64, copy=False)
@@ -104,20 +130,6 @@ def _loosely(names: Column) -> Column:
     unpadded = pc.replace_substring_regex(pc.utf8_trim_whitespace(plain), r"\s*\x00\s*", "\0")
     bare_shard = pc.replace_substring_regex(unpadded, r"^0+(\d+\x00)", r"\1")
     return pc.replace_substring_regex(bare_shard, r"(\x00)0*(\d+)(\.0+)?$", r"\1\2")
-
-
-def _identities(manifest: Manifest, catalog: pa.Table) -> tuple[Column, Column]:
-    if manifest.has_keys:
-        return _sample_names(manifest.table), _sample_names(catalog)
-    if "uid" not in catalog.column_names:
-        raise DataselectError(
-            "The manifest names samples by uid, and this pool has none: "
-            "use a manifest with shard and key, or join the uids with --metadata."
-        )
-    wanted, present = (
-        pc.ascii_lower(table["uid"].cast(pa.large_string())) for table in (manifest.table, catalog)
-    )
-    return wanted, present
 
 
 def _sample_names(table: pa.Table) -> Column:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from dataselect.manifests.columns import Column, from_numpy, to_numpy, widened
 from dataselect.threads import ordered_map, usable_cores
 
-BUCKET_ROWS = 1 << 16
+STRETCH_ROWS = 1 << 18
 
 
 def stable_order(values: np.ndarray) -> np.ndarray:
@@ -42,13 +42,23 @@ class Piece:
         return table if whole else table.take(from_numpy(self.rows - self.first))
 
 
+def _starts(metadata: pq.FileMetaData) -> np.ndarray:
+    return np.cumsum([0, *(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))])
+
+
 def pieces(path: Path, ascending: np.ndarray) -> list[Piece]:
     """At least one, so that no rows still have a schema."""
     metadata = pq.read_metadata(path)
-    starts = np.cumsum([0, *(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))])
+    starts = _starts(metadata)
     spans = [slice(*bounds) for bounds in pairwise(np.searchsorted(ascending, starts).tolist())]
     every = [Piece(path, metadata, n, span, ascending[span], starts[n]) for n, span in enumerate(spans)]
     return [piece for piece in every if len(piece.rows)] or every[:1]
+
+
+def read_head(path: Path, columns: list[str], count: int) -> pa.Table:
+    with pq.ParquetFile(path) as file:
+        groups = np.searchsorted(_starts(file.metadata)[:-1], count)
+        return file.read_row_groups(range(groups), columns).slice(0, count)
 
 
 def read_rows(path: Path, columns: list[str], rows: np.ndarray) -> pa.Table:
@@ -64,9 +74,12 @@ def read_rows(path: Path, columns: list[str], rows: np.ndarray) -> pa.Table:
 
 
 def _reordered(table: pa.Table, places: pa.Array) -> pa.Table:
+    """Each core takes a stretch of every column, since one column of uids costs more than all the others."""
     table = widened(table) if table.nbytes >= 1 << 31 else table
-    columns = ordered_map(lambda column: column.take(places), table.columns, usable_cores())
-    return pa.Table.from_arrays(list(columns), table.column_names)
+    columns = ordered_map(pa.ChunkedArray.combine_chunks, table.columns, usable_cores())
+    whole = pa.RecordBatch.from_arrays(list(columns), table.column_names)
+    stretches = (places[start : start + STRETCH_ROWS] for start in range(0, len(places), STRETCH_ROWS))
+    return pa.Table.from_batches(ordered_map(whole.take, stretches, usable_cores()))
 
 
 def places_in(values: Column, value_set: Column) -> np.ndarray:
@@ -75,31 +88,3 @@ def places_in(values: Column, value_set: Column) -> np.ndarray:
 
     found = pc.index_in(values, value_set=value_set, skip_nulls=True)
     return to_numpy(pc.coalesce(found, from_numpy(np.array([-1], np.int32))[0]))
-
-
-def places_by_shard(names: Column, shards: Column, wanted: Column, wanted_shards: Column) -> np.ndarray:
-    """`places_in(names, wanted)`, where equal names have equal shards: a few shards are hashed at a time."""
-    known = shards.unique()
-    own, theirs = places_in(shards, known), places_in(wanted_shards.cast(known.type), known)
-    buckets = np.cumsum(np.bincount(own)) // BUCKET_ROWS
-    buckets = np.append(buckets, buckets[-1] + 1)  # the last is for shards that are not in the pool
-    sides = [_grouped(buckets[side], buckets[-1]) for side in (own, theirs)]
-    names, wanted = (
-        side.combine_chunks() if isinstance(side, pa.ChunkedArray) else side for side in (names, wanted)
-    )
-    places = np.full(len(names), -1)
-
-    def look_up(pair: tuple[np.ndarray, ...]) -> None:
-        rows, offered = pair
-        found = places_in(names.take(from_numpy(rows)), wanted.take(from_numpy(offered)))
-        places[rows] = np.append(offered, -1)[found]
-
-    for _ in ordered_map(look_up, zip(*sides, strict=True), usable_cores()):
-        pass
-    return places
-
-
-def _grouped(buckets: np.ndarray, count: int) -> list[np.ndarray]:
-    """The ascending rows of each of the first `count` buckets."""
-    ends = np.cumsum(np.bincount(buckets, minlength=count))
-    return np.split(stable_order(buckets), ends)[:count]

@@ -15,6 +15,7 @@ from dataselect.manifests.budget import Budget
 from dataselect.manifests.columns import to_numpy
 from dataselect.manifests.model import Manifest
 from dataselect.manifests.places import is_absent, local_path
+from dataselect.manifests.rows import read_head
 from dataselect.ranking.settings import PAPER_GRAPH, PAPER_RANK, RankSettings
 from dataselect.stages.build_graph import graph_step, load_graph
 from dataselect.stages.catalog import Selection
@@ -173,7 +174,7 @@ def _cut(
     ranked = run.work.summary(step.result)["samples"]
     run.report_rejects(len(candidates) - ranked)
     count = budget.of(ranked)
-    head = pq.ParquetFile(run.folder(step) / RANKING).read(["candidate", "gain"]).slice(0, count)
+    head = read_head(run.folder(step) / RANKING, ["candidate", "gain"], count)
     scores = {"rank": np.arange(1, count + 1), "gain": to_numpy(head["gain"])}
     manifest = make_manifest(run, candidates.rows[to_numpy(head["candidate"])], scores, recipe)
     outcome = deliver(run, manifest, output, candidates=ranked)
