@@ -34,7 +34,9 @@ def write_shards(folder, count):
 
 def write_backbone(folder):
     import timm
+    import torch
 
+    torch.manual_seed(0)
     model = timm.create_model("test_vit", img_size=32, depth=1)
     model.pretrained_cfg["input_size"] = (3, 32, 32)
     timm.models.save_for_hf(model, folder, model_args={"img_size": 32, "depth": 1}, safe_serialization=True)

@@ -47,12 +47,12 @@ COMMANDS = {
 
 
 def blends(data, count, seed):
-    """JPEGs, each with the label of its stronger parent."""
+    """JPEGs, each with its stronger parent's label and a tint by which even this backbone can tell it."""
     real, random = pq.read_table(sorted((data / "cifar10n").glob("train-*"))[0]), np.random.default_rng(seed)
     images = [np.array(Image.open(io.BytesIO(image["bytes"]))) for image in real["image"].to_pylist()]
-    labels = real["label"].to_pylist()
+    labels, tints = real["label"].to_pylist(), np.random.default_rng(0).integers(100, size=(10, 3))
     for first, second in random.integers(len(images), size=(count, 2)):
-        blend = (0.6 * images[first] + 0.4 * images[second]).astype(np.uint8)
+        blend = (0.35 * images[first] + 0.25 * images[second] + tints[labels[first]]).astype(np.uint8)
         Image.fromarray(blend).save(file := io.BytesIO(), "JPEG", quality=90)
         yield file.getvalue(), labels[first]
 

@@ -11,12 +11,14 @@ import termios
 import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from processes import Fault, Process, fill_disk, run, send
 from running import COMMAND
 from whole_job import finished_files
 
+import dataselect
 from dataselect.errors import DataselectError
 from dataselect.work.space import SWITCH, check_space
 
@@ -164,9 +166,20 @@ def test_work_that_cannot_fit_is_refused_before_it_starts(job, small_disk):
     folder, ballast = small_disk
     if ballast is None:
         pytest.skip("the tests may not mount a small file system")
-    failed = run(folder, *job.commands["extract"], "--image-size", 2048, code=1)
-    assert f"This needs about 805 MB in {folder / 'work'}" in failed.stderr
+    failed = run(folder, "extract", job.pool, "--backbone", "dinov2-base", "--image-size", 2048, code=1)
+    assert f"This needs about 1.05 GB in {folder / 'work'}" in failed.stderr
     assert not (folder / "work" / "tokens").exists()
+
+
+def test_an_unknown_backbone_is_refused_by_its_true_size_and_not_by_a_guess(job, backbone, monkeypatch):
+    tokens = 32 * 16 * 32 * 2  # images, patches, width, bytes; the guess is 600 times that
+    disk = SimpleNamespace(total=1 << 30, free=tokens - 1)
+    monkeypatch.setattr("dataselect.work.space.LONG_WORK", 1)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: disk)
+    with pytest.raises(DataselectError, match=r"This needs about 32\.8 kB"):
+        dataselect.extract(job.pool, backbone=backbone)
+    disk.free = tokens
+    assert dataselect.extract(job.pool, backbone=backbone).summary["images"] == 32
 
 
 def test_the_disk_check_can_be_overruled(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from scipy.special import expit, logit
 
+from dataselect.devices import torch_threads
 from dataselect.mimic.features import blocks, sample_rows
 
 FITTED_ROWS = 1 << 14
@@ -80,7 +81,8 @@ def label_model(votes: np.ndarray, noise: float, seed: int) -> Callable[[np.ndar
     from snorkel.labeling.model import LabelModel
 
     model = LabelModel(cardinality=2, verbose=False)
-    with _generators_restored(), torch.enable_grad():
+    # Its matrices are tiny: on a busy machine, waiting for a second thread takes fifty times as long.
+    with _generators_restored(), torch.enable_grad(), torch_threads(1):
         model.fit(
             votes.astype(np.int64),
             class_balance=[noise, 1 - noise],

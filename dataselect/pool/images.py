@@ -11,6 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dataselect.errors import BadSample
+from dataselect.pool.jpeg_format import plain_size
 from dataselect.pool.model import MAX_PIXELS
 
 Box = tuple[int, int, int, int]
@@ -76,6 +77,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 
 def dimensions(data: bytes) -> tuple[int, int] | None:
     """Width and height when upright, from the header alone."""
+    if size := plain_size(data):
+        return size
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
     except Exception:

@@ -1,4 +1,4 @@
-"""Telling the JPEGs that need nothing but decoding, twenty times as fast as Pillow opens one."""
+"""Telling the JPEGs that need nothing but decoding, far faster than Pillow opens one."""
 
 BASELINE, SCAN = 0xC0, 0xDA
 # Tables, restart intervals, comments, and the notes of applications other than EXIF and Adobe's colours.
@@ -14,7 +14,8 @@ def plain_size(data: bytes) -> tuple[int, int] | None:
     while at + 4 < len(data) and data[at] == 0xFF:
         marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
         if marker == SCAN and frame[:1] == b"\x08" and frame[6::3] in COMPONENTS:
-            return frame[3] << 8 | frame[4], frame[1] << 8 | frame[2]
+            width, height = frame[3] << 8 | frame[4], frame[1] << 8 | frame[2]
+            return (width, height) if width and height else None
         if marker == BASELINE:
             frame = data[at + 4 : end]
         elif marker not in HARMLESS:

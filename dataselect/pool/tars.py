@@ -23,6 +23,7 @@ Members = dict[str, Place | str]  # by field: where its bytes are, or why they a
 SKIPPED = "it was not asked for"
 GZIP_MAGIC = b"\x1f\x8b"
 IMAGE_ENDS = (b"\xff\xd9", b"IEND\xaeB`\x82")
+READ_AHEAD = 16 << 10
 SPOOL_IN_MEMORY = 64 << 20
 MAX_SKIPPED_BYTES = 2 << 30  # of one compressed member, which must be unpacked to get past it
 PAPERWORK = re.compile(r"(.*/)?(readme|licen[cs]e|notice|thumbs|desktop)", re.IGNORECASE)
@@ -56,13 +57,18 @@ def _spool(
 
 
 def _file_reader(file: IO[bytes]) -> ReadAt:
+    """Headers and captions are read many at a time: each system call hands the GIL to another thread."""
     descriptor, end = file.fileno(), os.fstat(file.fileno()).st_size
+    start, held = 0, b""
 
     def read_at(offset: int, size: int) -> bytes:
-        try:
-            return os.pread(descriptor, size, min(offset, end))
-        except OSError as error:
-            raise Unreadable(error.strerror) from None
+        nonlocal start, held
+        if offset < start or offset + size > start + len(held):
+            try:
+                start, held = offset, os.pread(descriptor, size + READ_AHEAD, min(offset, end))
+            except OSError as error:
+                raise Unreadable(error.strerror) from None
+        return held[offset - start : offset - start + size]
 
     return read_at
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dataselect.arrays import Allocate
-from dataselect.model_names import DEFAULT_BACKBONE, ModelSpec
+from dataselect.model_names import DEFAULT_BACKBONE, SHORT_NAMES, ModelSpec
 from dataselect.stages.catalog import Selection
 from dataselect.stages.choosing import Scope
 from dataselect.stages.options import Options, Outcome, PathLike, Source, given
@@ -22,6 +22,7 @@ from dataselect.work.parts import Row, block, read_parts, stored_keys
 from dataselect.work.plan import Step
 from dataselect.work.results import Result, digest
 from dataselect.work.scratch import Scratch
+from dataselect.work.space import check_space
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -79,7 +80,8 @@ def extract_step(run: Run, settings: ExtractSettings, fresh: bool = False) -> St
         (),
         asdict(settings),
         sample.lacking_disk,
-        sample.results,
+        guessed=settings.model.name not in SHORT_NAMES,
+        shards=sample.results,
         lasting=True,
     )
 
@@ -117,19 +119,22 @@ class TokenSample:
             for _, content, keys in self._by_shard()
         )
 
-    def disk(self) -> int:
-        patches, width = self.settings.model.likely_shape()
+    def disk(self, shape: tuple[int, int] | None = None) -> int:
+        patches, width = shape or self.settings.model.likely_shape()
         return 2 * width * min(self.settings.tokens, patches * len(self.run.catalog))
 
-    def lacking_disk(self) -> int:
+    def lacking_disk(self, shape: tuple[int, int] | None = None) -> int:
         """Less what an interrupted run has stored, or the disk check would refuse to carry on."""
-        return max(0, self.disk() - sum(disk_used(self.run.work.folder(each)) for each in self.results()))
+        return max(
+            0, self.disk(shape) - sum(disk_used(self.run.work.folder(each)) for each in self.results())
+        )
 
     def make(self) -> None:
         from dataselect.stages.viewing import Viewer
 
         viewer = Viewer(self.run, self.settings.model, _token_columns)
         patches, width = viewer.token_shape()
+        check_space(self.run.work.path, self.lacking_disk((patches, width)))
         pool = Scope().candidates(self.run)
         wanted = math.ceil(self.settings.tokens / patches)
         store = token_store(self.run, self.settings.model, _draw(pool, wanted, self.settings.seed))

@@ -160,7 +160,9 @@ class Run:
         if self.options.get("dry_run"):
             raise EarlyEnd(self.outcome(None, plan=lines))
         if plan:
-            check_space(self.work.path, disk := sum(line["bytes"] for line in lines))
+            sizes = {step: line["bytes"] for step, line in zip(plan, lines, strict=True)}
+            check_space(self.work.path, sum(size for step, size in sizes.items() if not step.guessed))
+            disk = sum(sizes.values())
             stages = ", ".join(step.stage for step in plan)
             self.progress.say(f"To make: {stages} (about {size_in_words(disk)} in {self.work.path}).")
         for line in lines:

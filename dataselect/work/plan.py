@@ -17,6 +17,7 @@ class Step:
     needs: Sequence["Step"] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # remembered for later commands
     disk: Callable[[], int] = int  # an estimate of the bytes that `make` adds
+    guessed: bool = False  # that estimate is too rough to refuse by, so `make` checks the disk itself
     shards: Callable[[], Sequence[Result]] | None = None  # its per-shard results, if it works shard by shard
     divisible: bool = False  # `make` does the shards of `--part` alone
     lasting: bool = False  # stays valid when the pool changes
