@@ -59,8 +59,8 @@ def _resize(out: tl.tensor, layouts: tl.tensor, size: int, TILE: tl.constexpr) -
 
 
 def write_squares(out: Tensor, places: Sequence[int], images: Sequence[Tensor]) -> None:
-    """Into these places of uint8 [batch, size, size, 3], the centres of contiguous [3, h, w] images."""
-    layouts, size = [], out.shape[1]
+    """Into these places of uint8 [batch, size, size, 3], the centres of [3, height, width] images."""
+    layouts, size, images = [], out.shape[1], [image.contiguous() for image in images]
     for place, image in zip(places, images, strict=True):
         _, height, width = image.shape
         left, top, right, _ = centre_square(width, height)
