@@ -37,5 +37,5 @@ $(BIN)/python:
 # Programs that write pools. img2dataset pins older libraries, so they get an environment of their own.
 .venv/clients/installed: | $(BIN)/python
 	$(BIN)/python -m venv .venv/clients
-	.venv/clients/bin/pip install --quiet img2dataset 'datasets[vision]'
+	.venv/clients/bin/pip install --quiet img2dataset standard-imghdr 'datasets[vision]'
 	touch $@

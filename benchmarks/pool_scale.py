@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -22,11 +21,10 @@ from dataselect.pool import index, sources
 from dataselect.pool.catalog import write_catalog
 from dataselect.pool.model import Annotations, Shard
 
-Output = TypeVar("Output")
 ROWS_PER_FILE = 100_000
 
 
-def timed(name: str, action: Callable[[], Output]) -> Output:
+def timed[Output](name: str, action: Callable[[], Output]) -> Output:
     start = time.process_time()
     output = action()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024

@@ -55,6 +55,7 @@ def test_a_store_is_listed_once_and_asked_about_no_shard(bucket, monkeypatch):
     assert (pool.root, pool.shards) == (f"{bucket}/pool", scan(f"{bucket}/pool/*.tar").shards)
     assert [sample.image for sample in samples(f"{bucket}/pool/")] == [b"%d" % n for n in range(30)]
     assert sources.locate(pool.root, ["07.tar"]) == [pool.shards[7]]
+    fsspec.filesystem("memory").rm(f"{bucket}/pool/07.tar")  # this store lists only when a file was created
     upload(f"{bucket}/pool/07.tar", tar_bytes({"a.jpg": b"x"}))
     assert set(pool.shards) - set(scan(*pool.sources).shards) == {pool.shards[7]}
 

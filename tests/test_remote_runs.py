@@ -186,7 +186,7 @@ def test_a_pool_on_a_mock_of_the_hugging_face_hub(job, tmp_path):
         server.pool, server.faults = job.pool, ["drop"]
         hub = {"HF_ENDPOINT": server.url, "HF_TOKEN": PASSWORD, "HF_HOME": str(tmp_path / "hf")}
         arguments = ["--within", job.finished / "keep.parquet", "--shard-size", 5, "-o", f"{tmp_path}/out/"]
-        environment = {**os.environ, **hub, "HF_HUB_OFFLINE": "0"}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | hub
         ran = cli("filter", "hf://datasets/me/set/pool/*.tar", *arguments, env=environment)
     assert shards(tmp_path / "out") == shards(job.finished / "out")
     assert_nowhere([PASSWORD], tmp_path, [ran])

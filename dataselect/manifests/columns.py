@@ -4,12 +4,10 @@
 installed. That takes longer than a whole cut of a finished ranking.
 """
 
-from typing import TypeAlias
-
 import numpy as np
 import pyarrow as pa
 
-Column: TypeAlias = pa.Array | pa.ChunkedArray
+type Column = pa.Array | pa.ChunkedArray
 
 
 def from_numpy(values: np.ndarray) -> pa.Array:

@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 from dataselect.errors import DataselectError
 from dataselect.pool.urls import is_http, redact, split_query
-
-Output = TypeVar("Output")
 
 RETRY_WAITS = (0.5, 1.0, 2.0, 4.0, 8.0)  # seconds
 STALL_SECONDS = 60.0
@@ -82,7 +80,7 @@ def _may_pass(error: Exception, url: str) -> bool:
     return not (isinstance(error, lasting) or _is_absent(error, url))
 
 
-def _retrying(action: Callable[[], Output], url: str) -> Output:
+def _retrying[Output](action: Callable[[], Output], url: str) -> Output:
     for wait in RETRY_WAITS:
         try:
             return action()
@@ -130,7 +128,7 @@ def _file_info(details: Mapping[str, Any]) -> FileInfo:
     return FileInfo(size, f"{size}-{tag or f'{modified or 0:.6f}'}", modified, details["type"] == "directory")
 
 
-def _ask(url: str, question: Callable[[Any, str], Output]) -> Output | None:
+def _ask[Output](url: str, question: Callable[[Any, str], Output]) -> Output | None:
     """The store's answer about `url`, never a cached one. None if nothing is there."""
     with reading(url):
         system, path = _connect(url)

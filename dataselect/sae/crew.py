@@ -6,8 +6,6 @@ A phase lasts a few milliseconds. `threads.ordered_map` would start new threads 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from dataselect.threads import Output
-
 BLOCK = 256  # tokens or latents per task. It is fixed, so no sum depends on the number of workers.
 
 
@@ -18,7 +16,9 @@ class Crew:
         self.workers = workers
         self.executor = ThreadPoolExecutor(max(workers - 1, 1))
 
-    def over_blocks(self, function: Callable[[slice], Output], count: int, size: int = BLOCK) -> list[Output]:
+    def over_blocks[Output](
+        self, function: Callable[[slice], Output], count: int, size: int = BLOCK
+    ) -> list[Output]:
         """The results of `function` on consecutive slices of `range(count)`, in order."""
         firsts, results = range(0, count, size), {}
         waiting = iter(firsts)  # `next` is atomic, so each block goes to one thread

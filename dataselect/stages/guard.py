@@ -3,13 +3,10 @@
 import errno
 import functools
 from collections.abc import Callable
-from typing import ParamSpec
 
 from dataselect.errors import DataselectError
 from dataselect.stages.options import Outcome
 from dataselect.work.space import is_full
-
-Arguments = ParamSpec("Arguments")
 
 
 class EarlyEnd(Exception):
@@ -19,7 +16,7 @@ class EarlyEnd(Exception):
         self.outcome = outcome
 
 
-def command(function: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:
+def command[**Arguments](function: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:
     """Marks a public command: it may end early, and a failing disk is one sentence."""
 
     @functools.wraps(function)

@@ -1,7 +1,7 @@
 """Typed options, remembered settings and defaults, resolved once into frozen settings per stage."""
 
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from dataselect.errors import UsageError
 from dataselect.graph.settings import GraphSettings
@@ -9,8 +9,6 @@ from dataselect.model_names import DEFAULT_BACKBONE, ModelSpec
 from dataselect.sae.settings import FULL_TOKENS, SaeSettings
 from dataselect.stages.options import PathLike
 from dataselect.stages.run import Run
-
-Settings = TypeVar("Settings")
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class Recipe:
         return {"extract": asdict(self.extract), "train-sae": sae, "build-graph": asdict(self.graph)}
 
 
-def _restore(defaults: Settings, remembered: dict[str, Any]) -> Settings:
+def _restore[Settings](defaults: Settings, remembered: dict[str, Any]) -> Settings:
     """A setting that is newer than the record takes its default."""
     names = {field.name for field in fields(defaults)}  # type: ignore[arg-type]
     return replace(defaults, **{name: remembered[name] for name in names & remembered.keys()})  # type: ignore[type-var]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from dataselect.sae.model import Sae
 
 SHOWN = 6  # concepts of each kind
-Settings = TypeVar("Settings")
 
 
 def recipe_of(described: Mapping[str, Any], remembered: Recipe) -> Recipe:
@@ -43,7 +42,7 @@ def recipe_of(described: Mapping[str, Any], remembered: Recipe) -> Recipe:
     return replace(remembered, extract=extract, sae=_updated(remembered.sae, sae), saved_sae=sae.get("saved"))
 
 
-def _updated(settings: Settings, values: Mapping[str, Any]) -> Settings:
+def _updated[Settings](settings: Settings, values: Mapping[str, Any]) -> Settings:
     return type(settings)(**{name: values.get(name, value) for name, value in vars(settings).items()})
 
 

@@ -8,14 +8,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from dataselect.errors import DataselectError, UsageError
 from dataselect.work.directory import Work
 from dataselect.work.results import digest
-
-Item = TypeVar("Item")
-Output = TypeVar("Output")
 
 RETRIES = 3  # of a task whose process or machine died
 TASKS_PER_SLOT = 4  # more even out the machines' loads; fewer load the model less often
@@ -63,7 +60,9 @@ class Cluster:
         nodes = [node["Resources"] for node in _ray(address).nodes() if node["Alive"]]
         return cls(work, *plan_slots(nodes, gpus, threads))
 
-    def map(self, function: Callable[[Item], Output], items: Sequence[Item]) -> Iterator[tuple[Item, Output]]:
+    def map[Item, Output](
+        self, function: Callable[[Item], Output], items: Sequence[Item]
+    ) -> Iterator[tuple[Item, Output]]:
         """In the order that they end. The first error is raised once the other items are done."""
         import ray
 
@@ -102,7 +101,7 @@ def plan_slots(nodes: Sequence[dict[str, float]], gpus: bool, threads: int | Non
     return sum(cores // threads for cores, _ in sizes), threads, 0
 
 
-def _call(shared: tuple[Work, Callable[[Item], Output]], item: Item) -> Output:
+def _call[Item, Output](shared: tuple[Work, Callable[[Item], Output]], item: Item) -> Output:
     work, function = shared
     if not work.exists:
         raise DataselectError(
