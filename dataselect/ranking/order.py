@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
 
 from dataselect.arrays import Allocate, Checkpoint, Concepts, Graph, NoCheckpoint
-from dataselect.devices import find_devices
+from dataselect.devices import CPU
 from dataselect.graph.classes import split_by_class
 from dataselect.progress import Advance, Progress, Silent
 from dataselect.ranking import baselines
@@ -35,7 +36,7 @@ def rank_samples(
     embeddings: np.ndarray | None = None,
     groups: np.ndarray | None = None,
     keep: np.ndarray | None = None,
-    device: str = "cpu",
+    device: torch.device = CPU,
     workers: int = 1,
     allocate: Allocate = np.zeros,
     checkpoint: Checkpoint | None = None,
@@ -62,12 +63,12 @@ def rank_samples(
         if has_classes and settings.checks_labels:
             assert embeddings is not None and groups is not None
             agreement = Agreement.measure(
-                embeddings, groups, settings.seed, find_devices(device)[0], workers, progress, allocate
+                embeddings, groups, settings.seed, device, workers, progress, allocate
             )
         turns = method = CoverageMethod(settings, concepts, graph, agreement, workers, allocate)
         if settings.regions and not has_classes:
             assert embeddings is not None
-            groups = find_regions(embeddings, settings.seed, find_devices(device)[0], workers, allocate)
+            groups = find_regions(embeddings, settings.seed, device, workers, allocate)
             claims = method.distinctness
             turns = method if settings.typical == 0 else partial(from_the_centre, method, embeddings)
     else:

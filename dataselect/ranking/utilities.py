@@ -18,7 +18,6 @@ _LOG_2 = float(np.log(2))
 def log_gain(columns: np.ndarray, values: np.ndarray, inverse: np.ndarray) -> float:
     """Σ_c log1p(e[c] / (1 + mass[c])). A sum of logs is the log of a product, so one log serves a row."""
     a = b = c = d = 1.0  # four chains hide the latency of a multiplication
-    total = 0.0
     whole = len(values) // 4
     for step in range(whole):
         at = np.uint64(4 * step)
@@ -26,12 +25,14 @@ def log_gain(columns: np.ndarray, values: np.ndarray, inverse: np.ndarray) -> fl
         b *= 1 + values[at + np.uint64(1)] * inverse[columns[at + np.uint64(1)]]
         c *= 1 + values[at + np.uint64(2)] * inverse[columns[at + np.uint64(2)]]
         d *= 1 + values[at + np.uint64(3)] * inverse[columns[at + np.uint64(3)]]
-        if a * b * c * d > 1e150:  # four more float32 factors cannot overflow from below this
-            total += np.log(a * b * c * d)
-            a = b = c = d = 1.0
     for last in range(4 * whole, len(values)):
         a *= 1 + values[last] * inverse[columns[last]]
-    return total + np.log(a * b * c * d)
+    if a * b * c * d < np.inf:
+        return np.log(a * b * c * d)
+    total = 0.0  # the product overflows only in the first picks, when little is covered
+    for each in range(len(values)):
+        total += np.log1p(values[each] * inverse[columns[each]])
+    return total
 
 
 @kernel(inline="always")

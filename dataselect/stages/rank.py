@@ -150,7 +150,7 @@ class Ranking:
             **data,
             groups=samples.classes() if self.settings.per_class else None,
             keep=np.searchsorted(positions, self.kept[usable[self.kept]]),
-            device=self.run.options.get("device") or "auto",
+            device=self.run.devices()[0],
             workers=self.run.workers,
             allocate=scratch.allocate,
             checkpoint=scratch,
