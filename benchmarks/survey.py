@@ -28,7 +28,7 @@ import dataselect
 SHARD = 5000
 # Each command's function, its arguments and its options.
 COMMANDS = {
-    "index (`filter --where`)": ("filter", ["pool"], {"where": "label >= 0", "output": "all.parquet"}),
+    "index (`filter --where`)": ("filter", ["pool"], {"where": "width >= 32", "output": "all.parquet"}),
     "`extract`": ("extract", ["pool"], {"backbone": "backbone"}),
     "`train-sae`": ("train_sae", [], {}),
     "`encode`": ("encode", [], {}),

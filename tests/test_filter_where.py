@@ -60,7 +60,7 @@ def test_anything_but_one_expression_is_wrong_usage(text):
         ("widht > 1", "no column 'widht': use one of Width, score, caption"),
         ("width", "true or false"),
         ("max(width) > 1", "give an aggregate a window"),
-        ("caption > 3", "not every value of caption is one.*TRY_CAST"),
+        ("caption > 3", "caption holds text.*TRY_CAST"),
     ],
 )
 def test_mistakes_are_found_without_data(text, advice):

@@ -165,8 +165,8 @@ def _explained(error: Exception, columns: list[str], texts: list[str]) -> str:
     typed = "cast" in cause or "convert" in cause
     if typed and texts and re.search("VARCHAR|string", cause):
         return (
-            f"--where needs a number, but not every value of {' or '.join(texts)} is one: "
-            f"mend those values, or pass over them with TRY_CAST({texts[0]} AS DOUBLE)."
+            f"--where needs a number, but {' or '.join(texts)} holds text: "
+            f"mend any value that is no number, or write TRY_CAST({texts[0]} AS DOUBLE)."
         )
     return (
         f"--where failed ({cause}): {'convert the value with TRY_CAST' if typed else 'mend the condition'}."

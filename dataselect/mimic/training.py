@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dataselect.arrays import Allocate, Checkpoint, NoCheckpoint
+from dataselect.devices import torch_threads
 from dataselect.errors import DataselectError
 from dataselect.mimic import ranks
 from dataselect.mimic.batches import Batch, Batches
@@ -18,6 +20,7 @@ from dataselect.mimic.score import GradMimic, batch_weights, residuals
 from dataselect.progress import Advance, ignore
 
 HEAD_RATE = 2e-3
+SMALL_STEP = 1 << 25  # multiplications: about a millisecond, in which threads mostly wait for each other
 WARM_UP = 0.05  # of the steps
 
 
@@ -73,7 +76,9 @@ class Trainer:
             self._restore(saved)
             advance(self.done)
         self.learner.train()
-        with torch.random.fork_rng(devices=[]):
+        products = self.batches.size * sum(weight.numel() for weight in self.learner.parameters())
+        small = self.learner.network is None and products < SMALL_STEP
+        with torch.random.fork_rng(devices=[]), torch_threads(1) if small else nullcontext():
             for batch in self.batches.after(self.done):
                 self.step(batch)
                 checkpoint.offer(self._state)

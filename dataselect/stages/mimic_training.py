@@ -32,7 +32,7 @@ from dataselect.work.scratch import Scratch
 CLASSIFIER_TEMPERATURE = 0.5
 NETWORK_RATES = {"all": 1e-5, "scratch": 5e-4}
 LARGEST_NETWORK_BATCH = 256
-SMALL_POOL = 50_000  # below this a head's steps are too small to gain from threads
+SMALL_POOL = 50_000  # below this the reference's products are too small to gain from threads
 
 
 def build_alone(training: Training) -> None:
