@@ -9,7 +9,9 @@ from dataselect.errors import UsageError
 from dataselect.graph import spaces
 from dataselect.graph.approximate import IndexedSearch
 from dataselect.graph.build import build_graph
+from dataselect.graph.inverted import InvertedFile
 from dataselect.graph.leaders import Leaders
+from dataselect.graph.links import Links
 from dataselect.graph.settings import GraphSettings
 from dataselect.progress import Silent
 from dataselect.work.scratch import Scratch
@@ -17,11 +19,11 @@ from dataselect.work.scratch import Scratch
 both_spaces = pytest.mark.parametrize("space", ["dense", "concepts"])
 
 
-def clustered(count, width=48, seed=0):
+def clustered(count, width=48, seed=0, centres=20):
     """Non-negative and half zeros, so that it serves both spaces; exact in float16."""
     random = np.random.default_rng(seed)
-    centers = random.normal(size=(20, width))
-    points = centers[random.integers(20, size=count)] + random.normal(size=(count, width))
+    centers = random.normal(size=(centres, width))
+    points = centers[random.integers(centres, size=count)] + random.normal(size=(count, width))
     return points.clip(min=0).astype(np.float16)
 
 
@@ -64,8 +66,10 @@ def test_exact_search_across_tiles_equals_all_pairs(space, per_class, small_limi
 
 
 @both_spaces
-def test_the_index_reaches_its_recall_and_reports_it(space, small_limits):
-    points = clustered(2000)
+@pytest.mark.parametrize("linked_from", [0, 25_000])
+def test_the_index_reaches_its_recall_and_reports_it(space, linked_from, small_limits, monkeypatch):
+    monkeypatch.setattr("dataselect.graph.approximate.LINKED_FROM", linked_from)
+    points = clustered(2000, centres=1000 if linked_from == 0 else 20)
     graph, info = build(points, space)
     neighbors, _ = naive(points, 10)
     recall = (graph.neighbors[:, :, None] == neighbors[:, None, :]).any(2).mean()
@@ -107,6 +111,22 @@ def test_both_ways_of_keeping_the_best_scores_equal_a_sort():
             offer(leaders, queries, dots[:, start:].contiguous(), bias[start:end], start)
         assert leaders.ids[queries].sort().values.tolist() == expected.tolist()
         assert (leaders.ids[[1, 2, 4]] == -1).all()
+
+
+def test_following_links_keeps_the_best_of_the_neighbours_of_neighbours():
+    space, ids = spaces.DenseSpace(clustered(3000, centres=1000)), np.arange(40)
+    index = InvertedFile(space, np.arange(3000), np.random.default_rng(0), torch.device("cpu"), 1, np.zeros)
+    index.dtype = torch.float32
+    index.centroids = index.centroids.float()
+    links, leaders = Links(index, 2, np.zeros), index.search(index.vectors[ids], 2, 20)
+    before, vectors = leaders.ids.numpy().copy(), index.vectors.float()
+    links.follow(ids, leaders)
+    assert (leaders.ids.numpy() != before).any()
+    for query, first, found in zip(ids, before, leaders.ids.tolist(), strict=True):
+        met = np.unique([*first, *links.table[first].ravel()])
+        scores = vectors[met] @ vectors[query] + index.bias[met]
+        assert (met >= 0).all()
+        assert sorted(found) == sorted(met[scores.topk(20).indices])
 
 
 def test_embeddings_that_all_point_one_way_keep_their_recall(small_limits):

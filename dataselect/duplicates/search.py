@@ -93,7 +93,7 @@ class Finder:
         def search(rows: np.ndarray) -> Graph:
             # A copy lies far nearer than the other neighbours, so a few lists are enough at any size.
             centred = space.sketch(rows) - index.centre
-            near = index.nearest(centred, min(PROBES, index.lists), 2 * NEIGHBORS)
+            near = index.rows(index.search(centred, min(PROBES, index.lists), 2 * NEIGHBORS))
             return most_similar(
                 rows, near, space.cosines(rows, np.where(near < 0, rows[:, None], near)), NEIGHBORS
             )

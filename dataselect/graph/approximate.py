@@ -1,6 +1,7 @@
 """Approximate neighbours: an inverted file proposes candidates, and exact cosines rank them."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,13 +10,19 @@ from dataselect.arrays import Allocate, Graph
 from dataselect.graph.classes import blocks
 from dataselect.graph.exact import ExactSearch, most_similar
 from dataselect.graph.inverted import InvertedFile
+from dataselect.graph.links import LINKS, Links
 from dataselect.graph.spaces import Space
+from dataselect.streams import turn_on
 from dataselect.threads import ordered_map
 
 TARGET_RECALL = 0.95
 RECALL_SAMPLE = 512
 MAX_CANDIDATES = 2048
+CANDIDATE_ROWS = 100  # re-ranking one costs about as much as scanning this many
+LINKED_FROM = 25_000  # rows scanned for each query
 BLOCK_ENTRIES = 1 << 22  # of queries × candidates or probes, in one thread's block on a CPU
+
+Effort = tuple[int, int]  # the lists probed, and the candidates re-ranked
 
 
 def recall(found: Graph, truth: Graph) -> np.ndarray:
@@ -45,7 +52,14 @@ class IndexedSearch:
         # Recall is reported on a second sample: the one that the effort was tuned on would flatter it.
         samples = [np.sort(random.choice(members, min(RECALL_SAMPLE, len(members)), False)) for _ in range(2)]
         truths = list(ordered_map(ExactSearch(space, members, k, device), samples, workers))
-        self.probes, self.candidates = self._tune(samples[0], truths[0])
+        self.links: Links | None = None
+        tune, probes = partial(self._tune, samples[0], truths[0]), min(8, self.index.lists)
+        effort = tune((probes, k + 6), LINKED_FROM if device.type == "cpu" else math.inf)
+        if effort is None:
+            self.links = Links(self.index, workers, allocate)
+            effort = tune((probes, max(k + 6, LINKS)), math.inf)
+        assert effort is not None
+        self.probes, self.candidates = effort
         self.recall = float(recall(self(samples[1]), truths[1]).mean())
 
     @property
@@ -59,9 +73,12 @@ class IndexedSearch:
         return self._search(queries, self.probes, self.candidates)
 
     def _search(self, queries: np.ndarray, probes: int, candidates: int) -> Graph:
-        proposed = self.index.candidates(
-            self._ids[np.searchsorted(self._sorted, queries)], probes, candidates
-        )
+        ids = self._ids[np.searchsorted(self._sorted, queries)]
+        with turn_on(self.index.device):
+            leaders = self.index.search(self.index.vectors[torch.from_numpy(ids)], probes, candidates)
+            if self.links:
+                self.links.follow(ids, leaders)
+            proposed = self.index.rows(leaders)
         step = self.index.tile // 2
         parts = [
             most_similar(
@@ -71,19 +88,30 @@ class IndexedSearch:
         ]
         return Graph.join(parts)
 
-    def _tune(self, queries: np.ndarray, truth: Graph) -> tuple[int, int]:
-        """Raise the lists probed or the candidates re-ranked, whichever helps more, until recall is safe."""
+    def _tune(self, queries: np.ndarray, truth: Graph, least: Effort, most_rows: float) -> Effort | None:
+        """Raise the lists probed or the candidates re-ranked, whichever pays better, until recall is safe.
 
-        def recalls_at(effort: tuple[int, int]) -> np.ndarray:
+        None if that would cost more than scanning `most_rows` for each query.
+        """
+
+        def recalls_at(effort: Effort) -> np.ndarray:
             return recall(self._search(queries, *effort), truth)
 
-        probes, candidates = min(8, self.index.lists), self.k + 6
-        recalls = recalls_at((probes, candidates))
+        def cost(effort: Effort) -> float:
+            return effort[0] * len(self.members) / self.index.lists + CANDIDATE_ROWS * effort[1]
+
+        effort, recalls = least, recalls_at(least)
         while recalls.mean() - 3 * recalls.std() / math.sqrt(len(recalls)) < TARGET_RECALL:
+            probes, candidates = effort
             wider, deeper = min(3 * probes // 2, self.index.lists), min(3 * candidates // 2, MAX_CANDIDATES)
-            efforts = sorted({(wider, candidates), (probes, deeper)} - {(probes, candidates)})
-            if not efforts:
+            if not (efforts := sorted({(wider, candidates), (probes, deeper)} - {effort})):
                 break
-            trials = zip(efforts, ordered_map(recalls_at, efforts, self.workers), strict=True)
-            (probes, candidates), recalls = max(trials, key=lambda trial: trial[1].mean())
-        return probes, candidates
+            trials = list(ordered_map(recalls_at, efforts, self.workers))
+            gains = [
+                (trial - recalls).mean() / (cost(each) - cost(effort))
+                for each, trial in zip(efforts, trials, strict=True)
+            ]
+            effort, recalls = efforts[np.argmax(gains)], trials[np.argmax(gains)]
+            if cost(effort) > most_rows:
+                return None
+        return effort

@@ -15,7 +15,6 @@ from dataselect.graph.classes import blocks
 from dataselect.graph.clusters import PADDING, Clusters, distance_bias, padded
 from dataselect.graph.leaders import Leaders
 from dataselect.graph.spaces import Space
-from dataselect.streams import turn_on
 
 
 class InvertedFile(Clusters):
@@ -44,13 +43,8 @@ class InvertedFile(Clusters):
             self.vectors[span] = sketches[torch.from_numpy(order[span])]
             self.bias[span] = distance_bias(self.vectors[span].to(self.device))
 
-    def candidates(self, ids: np.ndarray, probes: int, count: int) -> np.ndarray:
-        """For the members with these ids, the `count` nearest in their `probes` nearest lists, or −1."""
-        with turn_on(self.device):
-            return self.nearest(self.vectors[torch.from_numpy(ids)], probes, count)
-
-    def nearest(self, vectors: Tensor, probes: int, count: int) -> np.ndarray:
-        """The same for any sketches, once `centre` is taken from them."""
+    def search(self, vectors: Tensor, probes: int, count: int) -> Leaders:
+        """For sketches less `centre`, the ids of the `count` nearest in their `probes` nearest lists."""
         vectors = vectors.to(self.device, self.dtype)
         leaders = Leaders(len(vectors), count, self.device)
         for probed, queries in self._by_list(self.nearest_lists(vectors, probes)):
@@ -60,6 +54,10 @@ class InvertedFile(Clusters):
                 for rows in queries.split(self.tile):
                     dots = vectors.index_select(0, padded(rows)) @ members
                     leaders.offer(rows, dots, self.bias[start : start + size], start)
+        return leaders
+
+    def rows(self, leaders: Leaders) -> np.ndarray:
+        """The leaders as rows of the pool, or −1."""
         found = leaders.ids.cpu().numpy()
         return np.where(found < 0, -1, self.members[found])
 

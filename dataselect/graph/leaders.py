@@ -58,11 +58,11 @@ def _push(
                 for column in range(len(run_bias)):
                     score = run[column] + run_bias[column]
                     if score > heap[0]:
-                        _replace_worst(heap, names, score, first_id + start + column)
+                        replace_worst(heap, names, score, first_id + start + column)
 
 
 @kernel()
-def _replace_worst(heap: np.ndarray, names: np.ndarray, score: float, name: int) -> None:
+def replace_worst(heap: np.ndarray, names: np.ndarray, score: float, name: int) -> None:
     at = 0
     while 2 * at + 1 < len(heap):
         child = 2 * at + 1
