@@ -1,19 +1,22 @@
 """The default backbone on one core as we run it, compiled, in int8 and on fewer pixels.
 
 Agreement is with the first form, on CUB's images: the cosine of the tokens, and the share of an image's
-concepts, by their activation, that the same SAE finds in both.
+concepts, by their activation, that the same SAE finds in both. `--quality SET` judges the subsets instead.
 """
 
 import itertools
 import time
+from unittest import mock
 
 import numpy as np
 import torch
+from backbone_int8 import load_int8
 from common import parser, print_header, print_row
 from encode import SPEC, cub_sae
-from torch.ao.quantization import per_channel_dynamic_qconfig, quantize_dynamic
+from quality import PROBES, measure
+from quality_tables import print_backbones
 
-from dataselect.backbones import Backbone, load_tower
+from dataselect.backbones import Backbone
 from dataselect.devices import CPU, torch_threads
 from dataselect.model_names import ModelSpec
 from dataselect.pool import reading, sources
@@ -31,25 +34,32 @@ def compiled():
     return backbone
 
 
-def in_int8(layers):
-    """Weights get a scale per channel, and activations one per batch."""
-    tower = load_tower(SPEC)
-    names = [name for name, _ in tower.module.named_modules() if name.endswith(layers)]
-    quantize_dynamic(tower.module, dict.fromkeys(names, per_channel_dynamic_qconfig), inplace=True)
-    return Backbone(tower, CPU, torch.float32)
-
-
 FORMS = {
     "as we run it": lambda: Backbone.load(SPEC, CPU),
     "compiled": compiled,
-    "int8": lambda: in_int8(("qkv", "proj", "fc1", "fc2")),
-    "int8, only the layers after a norm": lambda: in_int8(("qkv", "fc1")),
+    "int8": lambda: load_int8(SPEC, CPU),
     "168 pixels": lambda: Backbone.load(ModelSpec.parse(SPEC.name, 168), CPU),
 }
 
 
-def main():
-    arguments = parser(__doc__).parse_args()
+def quality(arguments):
+    """int8 gets a name of its own, and so its own tokens and SAEs."""
+    name, load = f"hf-hub:timm/{SPEC.full_name}", Backbone.load
+
+    def either(spec, device):
+        return load_int8(SPEC, device) if spec.name == name else load(spec, device)
+
+    with mock.patch.object(Backbone, "load", either):
+        forms = {"as we run it": SPEC.name, "int8": name}
+        print_backbones(
+            {
+                form: measure(arguments.quality, arguments, backbone, ["default"], False, PROBES[:1])
+                for form, backbone in forms.items()
+            }
+        )
+
+
+def speed(arguments):
     with open(cub_sae(arguments, SPEC.name), "rb") as file:
         sae = Sae.from_bytes(file.read())[0]
     shard = sources.scan([str(arguments.data / "cub" / "test-000.tar")]).shards[0]
@@ -69,5 +79,8 @@ def main():
 
 
 if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("--quality", metavar="SET")
+    given = options.parse_args()
     with torch_threads(1):
-        main()
+        (quality if given.quality else speed)(given)

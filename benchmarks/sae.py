@@ -104,7 +104,7 @@ def peers(tokens, options):
     test = read_tokens(tokens, spread_over(positions_of(held_out, tokens.shape[1]), 8192))
     x = sae.scaler.apply(test)
     goals = [normalised_mse(ours.encode(test).times(ours.decoder), x) for ours, _, _ in runs]
-    for peer_class, batch in PEERS:
+    for peer_class, batch in (peer for peer in PEERS if options.peer in (None, peer[0].__name__)):
         batches = Batches(tokens, trained, batch, seed=0)
         with torch_threads(options.threads):
             curve = learning_curve(peer_class, batches, sae, x, goals[-1], patience, options.threads)
@@ -145,6 +145,7 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=["topk"])
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--peer", choices=["Sparsify", "Overcomplete"], help="default: both")
     parser.add_argument("--patience", type=float, default=3, help="a peer's time, in our default runs")
     options = parser.parse_args()
     tokens = pool_tokens(str(options.data / POOLS[options.pool]), options.work)

@@ -51,7 +51,7 @@ class Overcomplete:
 
     def step(self, x):
         with fast_precision():
-            loss = (x - self.sae(x)[2]).square().mean()
+            loss = (x - self.sae(x).reconstruction).square().mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.sae.parameters(), 1.0)
         self.optimizer.step()
@@ -59,7 +59,7 @@ class Overcomplete:
 
     def reconstruct(self, batches):
         with fast_precision():
-            return [self.sae(x)[2] for x in batches]
+            return [self.sae(x).reconstruction for x in batches]
 
 
 def fast_precision():
