@@ -120,6 +120,7 @@ def test_following_links_keeps_the_best_of_the_neighbours_of_neighbours():
     index.centroids = index.centroids.float()
     links, leaders = Links(index, 2, np.zeros), index.search(index.vectors[ids], 2, 20)
     before, vectors = leaders.ids.numpy().copy(), index.vectors.float()
+    links.rounds = 1
     links.follow(ids, leaders)
     assert (leaders.ids.numpy() != before).any()
     for query, first, found in zip(ids, before, leaders.ids.tolist(), strict=True):

@@ -18,7 +18,7 @@ from dataselect.threads import ordered_map
 TARGET_RECALL = 0.95
 RECALL_SAMPLE = 512
 MAX_CANDIDATES = 2048
-CANDIDATE_ROWS = 100  # re-ranking one costs about as much as scanning this many
+CANDIDATE_ROWS = 100  # scanning this many costs as much as re-ranking one, or half of following its links
 LINKED_FROM = 25_000  # rows scanned for each query
 BLOCK_ENTRIES = 1 << 22  # of queries × candidates or probes, in one thread's block on a CPU
 
@@ -98,7 +98,10 @@ class IndexedSearch:
             return recall(self._search(queries, *effort), truth)
 
         def cost(effort: Effort) -> float:
-            return effort[0] * len(self.members) / self.index.lists + CANDIDATE_ROWS * effort[1]
+            return (
+                effort[0] * len(self.members) / self.index.lists
+                + CANDIDATE_ROWS * (3 if self.links else 1) * effort[1]
+            )
 
         effort, recalls = least, recalls_at(least)
         while recalls.mean() - 3 * recalls.std() / math.sqrt(len(recalls)) < TARGET_RECALL:

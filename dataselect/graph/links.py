@@ -1,6 +1,6 @@
 """Neighbours of neighbours, for a pool whose true neighbours lie scattered over many lists.
 
-Each sample keeps links to the nearest that a few probes find. Following its best candidates' links then
+Each sample keeps links to the nearest that a few probes find. Following a query's candidates' links then
 finds as much as several times the probes would. A GPU is better off with the probes.
 """
 
@@ -14,13 +14,15 @@ from dataselect.graph.leaders import Leaders, replace_worst
 from dataselect.jit import kernel
 from dataselect.threads import ordered_map
 
-LINKS = 32  # that a sample keeps, and whose own links a query follows
+LINKS = 32  # of each sample
 PROBES = 16
 BLOCK = 16_384
-SEEN = 4096  # slots that remember which samples a query has met
+SLOTS = 8192  # that remember which samples a query has met
 
 
 class Links:
+    rounds = 4  # of following every leader's links
+
     def __init__(self, index: InvertedFile, workers: int, allocate: Allocate) -> None:
         self.index, self.table = index, allocate((len(index.members), LINKS), np.int32)
 
@@ -31,9 +33,8 @@ class Links:
 
     def follow(self, ids: np.ndarray, leaders: Leaders) -> None:
         """Improve the leaders of the members with these ids."""
-        best = leaders.scores.topk(min(LINKS, leaders.ids.shape[1]), sorted=False).indices
-        tensors = self.index.vectors.view(torch.uint16), self.index.bias, leaders.ids.gather(1, best)
-        _follow(ids, self.table, *(each.numpy() for each in (*tensors, leaders.scores, leaders.ids)))
+        tensors = self.index.vectors.view(torch.uint16), self.index.bias, leaders.scores, leaders.ids
+        _follow(ids, self.table, *(each.numpy() for each in tensors), self.rounds)
 
 
 @kernel(fastmath={"reassoc", "contract"})
@@ -51,19 +52,30 @@ def _follow(
     table: np.ndarray,
     vectors: np.ndarray,
     bias: np.ndarray,
-    seeds: np.ndarray,
     scores: np.ndarray,
     names: np.ndarray,
+    rounds: int,
 ) -> None:
-    seen, bits = np.empty(SEEN, np.int32), np.empty(vectors.shape[1], np.uint32)
+    seen, followed = np.empty(SLOTS, np.int32), np.empty(SLOTS, np.int32)
+    bits = np.empty(vectors.shape[1], np.uint32)
     for row in range(len(ids)):
-        seen[:] = -1
+        seen[:], followed[:] = -1, -1
         for at in range(len(bits)):
             bits[at] = np.uint32(vectors[ids[row], at]) << 16
-        for seed in seeds[row]:
-            for other in table[seed if seed >= 0 else ids[row]]:
-                if other >= 0 and seen[other % SEEN] != other:
-                    seen[other % SEEN] = other
-                    score = _dot(bits.view(np.float32), vectors[other]) + bias[other]
-                    if score > scores[row, 0] and other not in names[row]:
-                        replace_worst(scores[row], names[row], score, other)
+        for _ in range(rounds):
+            for leader in names[row].copy():
+                if not _is_new(followed, leader):
+                    continue
+                for other in table[leader]:
+                    if _is_new(seen, other):
+                        score = _dot(bits.view(np.float32), vectors[other]) + bias[other]
+                        if score > scores[row, 0] and other not in names[row]:
+                            replace_worst(scores[row], names[row], score, other)
+
+
+@kernel(inline="always")
+def _is_new(slots: np.ndarray, name: int) -> bool:
+    """And note it. One that a later name has pushed out counts as new again, which only costs time."""
+    new = name >= 0 and slots[name % SLOTS] != name
+    slots[name % SLOTS] = name
+    return new
