@@ -5,6 +5,7 @@
 
 It makes its own inputs and a DINOv2-S with random weights, so it needs no data, no network, and none of
 faiss, open_clip, webdataset, snorkel and DuckDB. It fails if the device disagrees with the CPU.
+Without TorchCodec, JPEGs are decoded on the CPU.
 """
 
 import argparse
@@ -34,6 +35,7 @@ from dataselect.graph.approximate import recall
 from dataselect.graph.build import build_graph
 from dataselect.graph.settings import GraphSettings
 from dataselect.model_names import DEFAULT_BACKBONE, ModelSpec
+from dataselect.pixels import squares
 from dataselect.progress import Silent
 from dataselect.sae.model import Sae, Scaler
 from dataselect.sae.settings import FULL_TOKENS, SaeSettings, plan_training
@@ -86,23 +88,24 @@ def seconds_each(step, count, device):
 
 
 def agree(options, folder):
-    device, cosine = options.device, torch.nn.functional.cosine_similarity
+    device, cosine = options.device, partial(torch.nn.functional.cosine_similarity, dim=-1)
     write_backbone(folder, options.small)
-    images = np.stack([np.array(Image.open(io.BytesIO(data)).resize((224, 224))) for data in photos(16)])
-    tokens, theirs = (Backbone.load(ModelSpec.parse(folder), each).look(images)[0] for each in (CPU, device))
-    bits, settings = tokens.view(torch.int16).numpy(), SaeSettings(latents=512, steps=40)
-    (sae, here), (_, there) = (
-        train_sae(bits, settings, each, CORES, NoCheckpoint(), Silent()) for each in (CPU, device)
-    )
-    codes = [sae.to(each).encode(tokens[0]).times(sae.decoder.to(each)).cpu() for each in (CPU, device)]
+    files, both = dict(enumerate(photos(16))), (CPU, device)
+    pixels = [squares(files, len(files), SPEC.image_size, each)[0].cpu() for each in both]
+    tokens = [Backbone.load(ModelSpec.parse(folder), each).look(pixels[0])[0].cpu() for each in both]
+    bits, settings = tokens[0].view(torch.int16).numpy(), SaeSettings(latents=512, steps=40)
+    trained = [train_sae(bits, settings, each, CORES, NoCheckpoint(), Silent()) for each in (*both, device)]
+    concepts = [trained[0][0].to(each).concepts(tokens[0]).dense(range(len(files))) for each in both]
     points = clusters(2000, 384, CPU)
-    graphs = [build_graph(points, None, GraphSettings(), each, CORES, Silent())[0] for each in (device, CPU)]
-    errors = [each["normalised_mse"] for each in (here, there)]
+    graphs = [build_graph(points, None, GraphSettings(), each, CORES, Silent())[0] for each in both]
+    errors = [metrics["normalised_mse"] for _, metrics in trained]
     figures = {
-        "tokens, cosine": cosine(tokens.float(), theirs.cpu().float(), -1).mean(),
-        "decoded codes, cosine": cosine(*codes).mean(),
+        "pixels, cosine": cosine(*(each.flatten(1) - 128.0 for each in pixels)).min(),
+        "tokens, cosine": cosine(*(each.float() for each in tokens)).mean(),
+        "concepts, cosine": cosine(*map(torch.from_numpy, concepts)).mean(),
         "training, ratio of errors": min(errors) / max(errors),
-        "neighbours, recall": recall(*graphs).mean(),
+        "training again, same bytes": trained[1][0].to_bytes({}) == trained[2][0].to_bytes({}),
+        "neighbours, recall": recall(graphs[1], graphs[0]).mean(),
     }
     print_header(*figures)
     print_row(*(f"{figure:.4f}" for figure in figures.values()))

@@ -1,5 +1,6 @@
 """From a batch of image files to the backbone's pixels, on its device."""
 
+import io
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from dataselect.devices import has_triton
@@ -26,7 +28,7 @@ def squares(
     """uint8 [batch, size, size, 3] with each file at its place, and the reasons of those that are bad."""
     with turn_on(device, "load"):
         pixels = torch.zeros(batch, size, size, 3, dtype=torch.uint8, device=device)
-        done = _decode_on_gpu(files, pixels) if has_triton(device) and _jpeg_decoder() else ()
+        done = _decode_on_gpu(files, pixels) if has_triton(device) and _jpeg_decoder(device) else ()
     rejects, on_host = {}, {}
     for place in sorted(files.keys() - done):
         try:
@@ -41,10 +43,14 @@ def squares(
 
 
 @cache
-def _jpeg_decoder() -> Callable[..., Any] | None:
+def _jpeg_decoder(device: torch.device) -> Callable[..., Any] | None:
+    """TorchCodec's, if its build suits this machine's CUDA."""
+    Image.new("RGB", (64, 64)).save(example := io.BytesIO(), "JPEG")
     try:
         from torchcodec.decoders import decode_jpeg
-    except ImportError:
+
+        decode_jpeg(example.getvalue(), device=device)
+    except (ImportError, OSError, RuntimeError):
         return None
     return decode_jpeg
 
@@ -65,7 +71,7 @@ def _decode_on_gpu(files: Mapping[int, bytes], pixels: Tensor) -> list[int]:
         write_squares(pixels, places, images)
         return places
 
-    decoder: Any = _jpeg_decoder()
+    decoder: Any = _jpeg_decoder(pixels.device)
     sizes = ((place, plain_size(data)) for place, data in files.items())
     plain = [place for place, size in sizes if size and size[0] in SIDES and size[1] in SIDES]
     return attempt(plain) if plain else []

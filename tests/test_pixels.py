@@ -44,10 +44,12 @@ def test_a_damaged_header_is_never_an_error():
             assert min(plain_size(damaged) or [1]) > 0
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 @pytest.mark.parametrize("fused", [False, True])
 def test_each_file_lands_in_its_place_and_bad_ones_are_named(gpu, fused, monkeypatch):
     if fused:
         pytest.importorskip("torchcodec")
+        assert pixels._jpeg_decoder(gpu)
     monkeypatch.setattr(pixels, "has_triton", lambda device: fused)
     tables = PLAIN["colour"].index(b"\xff\xc4") + 5  # the GPU's decoder fails a whole batch on this one
     damaged = PLAIN["colour"][:tables] + b"\xff" * 16 + PLAIN["colour"][tables + 16 :]
