@@ -1,5 +1,10 @@
 """Each Triton kernel against the CPU's way to the same result."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import timm
@@ -97,3 +102,11 @@ def test_fused_layers_give_what_the_librarys_own_do(gpu, name):
     expected = tower.embed(pixels)
     fuse_layers(tower.module.to(gpu))
     torch.testing.assert_close(tower.embed(pixels.to(gpu)).cpu(), expected, atol=5e-3, rtol=0)
+
+
+def test_every_kernel_compiles_for_an_h100(gpu, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).with_name("compile_kernels.py")
+    done = subprocess.run([sys.executable, script, "90"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(set(done.stdout.split())) == 6
