@@ -1,7 +1,6 @@
 """timm and open_clip image models behind one Protocol."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -150,7 +149,7 @@ def normalise(tower: Tower, images: Tensor) -> Tensor:
 
 @cache
 def _in_bytes(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """Cached, since a CUDA graph cannot record a copy from the host."""
+    """Cached, since a copy from the host would wait for the device's work."""
     return (255 * torch.tensor(values)).to(device)
 
 
@@ -200,17 +199,6 @@ class Backbone:
         with fastest_attention(self.device, self.dtype):
             tokens, embeddings = self.tower.look(self._pixels(images))
         return tokens.bfloat16().contiguous(), embeddings
-
-    def for_batches(self, batch: int, patches: bool) -> Callable[[Tensor], tuple[Tensor, ...]]:
-        """`look`, or `embed` in a tuple, for batches of one size. A GPU replays it as one graph."""
-        function = self.look if patches else lambda images: (self.embed(images),)
-        if not (has_triton(self.device) and self.has_patches):
-            return function
-        from dataselect.gpu.replay import Replay
-
-        return Replay(
-            function, torch.zeros(batch, self.size, self.size, 3, dtype=torch.uint8, device=self.device)
-        )
 
     def _pixels(self, images: np.ndarray | Tensor) -> Tensor:
         return normalise(self.tower, torch.as_tensor(images, device=self.device)).to(self.dtype)

@@ -71,7 +71,7 @@ def mix_rows(mixing: Edges, concepts: Concepts, workers: int, allocate: Allocate
 
     def over_blocks(function: Callable[..., None], *outputs: Any) -> None:
         def run(start: int) -> None:
-            function(*mixing, *x, concepts.width, start, min(start + ROWS_PER_CALL, count), *outputs)
+            function(mixing, x, concepts.width, start, min(start + ROWS_PER_CALL, count), *outputs)
 
         for _ in ordered_map(run, range(0, count, ROWS_PER_CALL), workers):
             pass
@@ -87,19 +87,10 @@ def mix_rows(mixing: Edges, concepts: Concepts, workers: int, allocate: Allocate
 
 @kernel()
 def _count(
-    starts: np.ndarray,
-    sources: np.ndarray,
-    weights: np.ndarray,
-    offsets: np.ndarray,
-    latents: np.ndarray,
-    values: np.ndarray,
-    width: int,
-    first: int,
-    stop: int,
-    lengths: np.ndarray,
+    mixing: Edges, x: tuple[np.ndarray, ...], width: int, first: int, stop: int, lengths: np.ndarray
 ) -> None:
     """The non-zeros of each row of the product."""
-    present = np.zeros(width, np.uint8)
+    (starts, sources, _), (offsets, latents, _), present = mixing, x, np.zeros(width, np.uint8)
     for row in range(first, stop):
         for source in sources[starts[row] : starts[row + 1]]:
             for latent in latents[offsets[source] : offsets[source + 1]]:
@@ -109,12 +100,8 @@ def _count(
 
 @kernel()
 def _mix(
-    starts: np.ndarray,
-    sources: np.ndarray,
-    weights: np.ndarray,
-    offsets: np.ndarray,
-    latents: np.ndarray,
-    values: np.ndarray,
+    mixing: Edges,
+    x: tuple[np.ndarray, ...],
     width: int,
     first: int,
     stop: int,
@@ -122,6 +109,7 @@ def _mix(
     out_latents: np.ndarray,
     out_values: np.ndarray,
 ) -> None:
+    (starts, sources, weights), (offsets, latents, values) = mixing, x
     dense, present, listed = np.zeros(width), np.zeros(width, np.uint8), np.zeros(width + 1, np.uint16)
     for row in range(first, stop):
         for pair in range(starts[row], starts[row + 1]):

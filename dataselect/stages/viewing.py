@@ -34,7 +34,6 @@ class Viewer:
         on_gpu = min(max(GPU_PATCHES // spec.likely_shape()[0], 1), GPU_BATCH)
         self._batch = CPU_BATCH if self._devices[0].type == "cpu" else on_gpu
         self._backbones: list[Backbone] = []
-        self._shows: list[Callable[[Tensor], tuple[Tensor, ...]]] = []
         self._turn = itertools.count()
 
     def fill(self, store: Store, earlier: Sequence[Store] = (), name: str | None = None) -> None:
@@ -64,39 +63,41 @@ class Viewer:
 
     def _load(self) -> Backbone:
         if not self._backbones:
-            backbones = [Backbone.load(self._spec, device) for device in self._devices]
-            if self._describe and not backbones[0].has_patches:
-                raise UsageError(
-                    f"{self._spec.name} is no vision transformer, so it has no patches; "
-                    "use another --backbone."
-                )
-            # Kernels round differently for different shapes, so every batch has the same one.
-            self._shows = [each.for_batches(self._batch, bool(self._describe)) for each in backbones]
-            self._backbones = backbones
+            self._backbones = [Backbone.load(self._spec, device) for device in self._devices]
+        if self._describe and not self._backbones[0].has_patches:
+            raise UsageError(
+                f"{self._spec.name} is no vision transformer, so it has no patches; use another --backbone."
+            )
         return self._backbones[0]
 
     @torch.inference_mode()
     def _compute(self, items: Sequence[Row]) -> list[Row]:
         rows, replica = [dict(item) for item in items], next(self._turn) % len(self._devices)
-        device, files = (
-            self._devices[replica],
-            {at: row.pop("image") for at, row in enumerate(rows) if "image" in row},
-        )
-        stored = [row for at, row in enumerate(rows) if at not in files]
-        if files:
-            pixels, rejects = squares(files, self._batch, self._backbones[0].size, device)
-            for at, reason in rejects.items():
-                rows[at]["reject"] = reason
-        with turn_on(device):
-            if shown := [at for at in files if "reject" not in rows[at]]:
-                *tokens, embeddings = self._shows[replica](pixels)
-                if self._describe:
-                    self._add_columns([rows[at] for at in shown], tokens[0][shown])
-                for at, embedding in zip(shown, embeddings.half().cpu().numpy()[shown], strict=True):
-                    rows[at]["embedding"] = embedding
-            if self._describe and stored:
-                self._add_columns(stored, send(torch.stack(list(map(_stored_tokens, stored))), device))
+        device, stored = self._devices[replica], [row for row in rows if "image" not in row]
+        if len(stored) < len(rows):
+            self._show(self._backbones[replica], rows)
+        if self._describe and stored:
+            tokens = send(torch.stack(list(map(_stored_tokens, stored))), device)
+            with turn_on(device):
+                self._add_columns(stored, tokens)
         return list(rows)
+
+    def _show(self, backbone: Backbone, rows: Sequence[dict[str, Any]]) -> None:
+        """Kernels round differently for different shapes, so every batch is padded to the same one."""
+        files = {at: row.pop("image") for at, row in enumerate(rows) if "image" in row}
+        pixels, rejects = squares(files, self._batch, backbone.size, backbone.device)
+        for at, reason in rejects.items():
+            rows[at]["reject"] = reason
+        if not (shown := [at for at in files if at not in rejects]):
+            return
+        with turn_on(backbone.device):
+            if self._describe:
+                tokens, embeddings = backbone.look(pixels)
+                self._add_columns([rows[at] for at in shown], tokens[shown])
+            else:
+                embeddings = backbone.embed(pixels)
+            for at, embedding in zip(shown, embeddings.half().cpu().numpy()[shown], strict=True):
+                rows[at]["embedding"] = embedding
 
     def _add_columns(self, rows: Sequence[dict[str, Any]], tokens: Tensor) -> None:
         assert self._describe
