@@ -1,18 +1,24 @@
 """The greedy's speed beside its peers, on one thread and in one run.
 
     python benchmarks/ranking.py --rows 100000 --peers published
-    python benchmarks/ranking.py --rows 20000 --peers apricot submodlib    # pip install submodlib-py
+    python benchmarks/ranking.py --rows 20000 --peers apricot submodlib
     python benchmarks/ranking.py --rows 1000000 --peers --cap 2            # gigabytes of private memory
 
 The objective is the paper's at β = 0, which every peer has. A peer stops at 30 %; we make the whole order.
 Times are CPU seconds, without loading, graphs, or converting to a peer's format.
+submodlib needs a Python 3.12 that has submodlib-py: name it in $SUBMODLIB_PYTHON.
 """
 
 import heapq
+import json
+import os
 import resource
+import subprocess
+import tempfile
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -55,7 +61,7 @@ def lazy_greedy(offsets, latents, values, width, picks):
 
 def published(x, picks):
     lazy_greedy(x.offsets[:3], x.latents, x.values, x.width, 1)  # compile
-    return partial(lazy_greedy, x.offsets, x.latents, x.values, x.width, picks)
+    return timed(partial(lazy_greedy, x.offsets, x.latents, x.values, x.width, picks))
 
 
 def apricot(x, picks):
@@ -63,18 +69,15 @@ def apricot(x, picks):
     from apricot import FeatureBasedSelection
 
     matrix = csr_matrix((x.values.astype(np.float64), x.latents.astype(np.int32), x.offsets.astype(np.int32)))
-    return lambda: FeatureBasedSelection(picks, concave_func="log").fit(matrix).ranking
+    return timed(lambda: FeatureBasedSelection(picks, concave_func="log").fit(matrix).ranking)
 
 
 def submodlib(x, picks):
-    """Its C++ class: the Python one rescales the features, which is another objective."""
-    from submodlib_cpp import FeatureBased
-
-    spans = map(slice, x.offsets, x.offsets[1:])
-    rows = [list(zip(x.latents[span].tolist(), x.values[span].tolist(), strict=True)) for span in spans]
-    function = FeatureBased(len(x), FeatureBased.logarithmic, rows, x.width, [1] * x.width)
-    options = (False, False, 0.1, False, False, [], False)  # its defaults, without the progress bar
-    return lambda: np.array([row for row, _ in function.maximize("LazyGreedy", picks, *options)])
+    command = [os.environ["SUBMODLIB_PYTHON"], Path(__file__).with_name("ranking_submodlib.py")]
+    with tempfile.NamedTemporaryFile() as file:
+        np.savez(file, x.offsets, x.latents, x.values, x.width, picks)
+        file.flush()
+        return json.loads(subprocess.check_output([*command, file.name]))
 
 
 PEERS = {"published": published, "apricot": apricot, "submodlib": submodlib}
@@ -110,7 +113,7 @@ def compare(x, graph, points, peers, mapped):
     if peers:
         print_header("peer", "seconds", *ours, "our share of its gain over random")
     for peer in peers:
-        order, seconds = timed(PEERS[peer](x, picks))
+        order, seconds = PEERS[peer](x, picks)
         ratios = (f"{seconds / our_seconds:.1f}×" for _, our_seconds in ours.values())
         print_row(peer, seconds, *ratios, f"{(reached - random) / (objective(x, order) - random):.3%}")
 
