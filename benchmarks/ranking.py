@@ -102,13 +102,15 @@ def run_ours(x, graph, points, mapped):
             settings, len(x), concepts=x, graph=graph, embeddings=points, allocate=mapped
         ).order
 
-    return {name: timed(partial(order, settings)) for name, settings in OURS.items()}
+    return ((name, timed(partial(order, settings))) for name, settings in OURS.items())
 
 
 def compare(x, graph, points, peers, mapped):
-    picks, ours = int(RATIO * len(x)), run_ours(x, graph, points, mapped)
+    picks, ours = int(RATIO * len(x)), {}
     print(f"{len(x):,} rows of {x.offsets[-1] / len(x):.0f} non-zeros")
-    print(*(f"{name}: {seconds:.2f} s" for name, (_, seconds) in ours.items()), sep="\n", flush=True)
+    for name, (order, seconds) in run_ours(x, graph, points, mapped):
+        ours[name] = order, seconds
+        print(f"{name}: {seconds:.2f} s", flush=True)
     random, reached = objective(x, range(picks)), objective(x, ours["ours, same objective"][0][:picks])
     if peers:
         print_header("peer", "seconds", *ours, "our share of its gain over random")
@@ -126,7 +128,7 @@ def main():
     arguments = options.parse_args()
     real = splits("cub", arguments.data, arguments.work)[0].encoded()
     mapped = partial(allocate, arguments.work)
-    run_ours(*mixtures(*real, 10_001), mapped)  # compile
+    list(run_ours(*mixtures(*real, 10_001), mapped))  # compile
     pool = mixtures(*real, arguments.rows, mapped)
     if arguments.cap:
         resource.setrlimit(resource.RLIMIT_DATA, (int(arguments.cap * 1e9),) * 2)
