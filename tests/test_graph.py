@@ -66,7 +66,7 @@ def test_exact_search_across_tiles_equals_all_pairs(space, per_class, small_limi
 
 
 @both_spaces
-@pytest.mark.parametrize("linked_from", [0, 25_000])
+@pytest.mark.parametrize("linked_from", [0, 75_000])
 def test_the_index_reaches_its_recall_and_reports_it(space, linked_from, small_limits, monkeypatch):
     monkeypatch.setattr("dataselect.graph.approximate.LINKED_FROM", linked_from)
     points = clustered(2000, centres=1000 if linked_from == 0 else 20)

@@ -19,7 +19,7 @@ TARGET_RECALL = 0.95
 RECALL_SAMPLE = 512
 MAX_CANDIDATES = 2048
 CANDIDATE_ROWS = 100  # scanning this many costs as much as re-ranking one, or half of following its links
-LINKED_FROM = 25_000  # rows scanned for each query
+LINKED_FROM = 75_000  # rows scanned for each query, in float32; bf16 scans four times as many in that time
 BLOCK_ENTRIES = 1 << 22  # of queries × candidates or probes, in one thread's block on a CPU
 
 Effort = tuple[int, int]  # the lists probed, and the candidates re-ranked
@@ -54,7 +54,8 @@ class IndexedSearch:
         truths = list(ordered_map(ExactSearch(space, members, k, device), samples, workers))
         self.links: Links | None = None
         tune, probes = partial(self._tune, samples[0], truths[0]), min(8, self.index.lists)
-        effort = tune((probes, k + 6), LINKED_FROM if device.type == "cpu" else math.inf)
+        most_rows = LINKED_FROM * (4 if self.index.dtype == torch.bfloat16 else 1)
+        effort = tune((probes, k + 6), most_rows if device.type == "cpu" else math.inf)
         if effort is None:
             self.links = Links(self.index, workers, allocate)
             effort = tune((probes, max(k + 6, LINKS)), math.inf)
