@@ -1,5 +1,6 @@
 """The compiled lazy greedy against plain float64 versions of the formulas."""
 
+import mmap
 from dataclasses import replace
 
 import numpy as np
@@ -387,3 +388,32 @@ def test_more_support_neighbours_than_the_graph_has_are_refused():
 def test_wrong_settings_name_their_option(option):
     with pytest.raises(UsageError, match="--" + next(iter(option)).replace("_", "-")):
         RankSettings(**option)
+
+
+def test_small_classes_of_a_mapped_pool_are_fetched_ahead_and_ranked_alike():
+    asked = []
+
+    class Watched(mmap.mmap):
+        def madvise(self, option, start, length):
+            asked.append((self, start, start + length))
+            super().madvise(option, start, length)
+
+    def mapped(array):
+        """Not at the mapping's start, nor at a page's."""
+        copy = np.ndarray(len(array) + 1000, array.dtype, Watched(-1, array.nbytes + 4000))[1000:]
+        copy[:] = array
+        return copy
+
+    x, embeddings = problem(count=400)
+    plain, groups = Concepts.from_dense(x), np.arange(400, dtype=np.int32) % 40
+    on_disk = replace(plain, latents=mapped(plain.latents), values=mapped(plain.values))
+    graph, _ = build_graph(embeddings, groups, GraphSettings(), torch.device("cpu"), 1, Silent())
+    given = {"graph": graph, "embeddings": embeddings, "groups": groups}
+    orders = [rank_samples(RankSettings(), 400, concepts=each, **given).order for each in (plain, on_disk)]
+    assert np.array_equal(*orders)
+    assert len(asked) == 2 * 400
+
+    asked.clear()
+    on_disk.read_ahead(np.array([399]))
+    mapping, start, end = asked[1]
+    assert mapping[start:end].endswith(plain.values[plain.offsets[399] :].tobytes())

@@ -9,7 +9,7 @@ from dataselect.ranking.greedy import Turns
 from dataselect.ranking.labels import Agreement
 from dataselect.ranking.objectives import Coverage
 from dataselect.ranking.settings import UTILITIES, RankSettings
-from dataselect.ranking.support import equal_mass_scales, evidence
+from dataselect.ranking.support import equal_mass_scales, evidence, mixing_matrix
 from dataselect.ranking.typical import (
     UNLABELLED_SHARE,
     distinctness,
@@ -17,6 +17,8 @@ from dataselect.ranking.typical import (
     turns_by_confusion,
     typical_objective,
 )
+
+SCATTERED = 16  # a class with under one in this many samples has its rows fetched ahead
 
 
 def concept_weights(in_pool: np.ndarray, in_class: np.ndarray) -> np.ndarray:
@@ -65,9 +67,8 @@ class CoverageMethod:
         trust = agreement.trust if agreement and settings.doubt_labels else 1
         self.distinctness = trust * distinctness(self.graph, self.reach, self.bursts)
         scales = equal_mass_scales(concepts, settings.equal_mass)
-        self.evidence = evidence(
-            settings, concepts, trust * scales, self.graph, self.bursts, workers, allocate
-        )
+        self.mixing = mixing_matrix(settings, trust * scales, self.graph, self.bursts)
+        self.workers, self.allocate = workers, allocate
         self.counted = scales * self.bursts.shares
         self.in_pool = self._prevalence(np.arange(count)) if settings.weigh_concepts else None
 
@@ -77,12 +78,16 @@ class CoverageMethod:
         return sums / (sums.sum() or 1)
 
     def _coverage(self, rows: np.ndarray) -> Coverage:
-        e, utility = self.evidence, UTILITIES.index(self.settings.utility)
+        e, places, utility = self.concepts, rows, UTILITIES.index(self.settings.utility)
+        if SCATTERED * len(rows) < len(e):
+            e.read_ahead(rows if self.mixing is None else self.mixing.sources_of(rows))
+        if self.mixing is not None:
+            e, places = evidence(self.mixing, e, rows, self.workers, self.allocate), np.arange(len(rows))
         weights = (
             np.zeros(0) if self.in_pool is None else concept_weights(self.in_pool, self._prevalence(rows))
         )
         return Coverage(
-            rows, e.offsets, e.latents, e.values, utility, weights, np.zeros(e.width), np.ones(e.width)
+            places, e.offsets, e.latents, e.values, utility, weights, np.zeros(e.width), np.ones(e.width)
         )
 
     def _typical_turns(self, count: int) -> np.ndarray:

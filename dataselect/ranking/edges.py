@@ -21,6 +21,10 @@ class Edges(NamedTuple):
     sources: np.ndarray  # uint32 [edges]
     weights: np.ndarray  # [edges]
 
+    def sources_of(self, rows: np.ndarray) -> np.ndarray:
+        spans = map(slice, self.offsets[rows], self.offsets[rows + 1])
+        return np.unique(np.concatenate([self.sources[span] for span in spans]))
+
 
 def pointing_at(neighbors: np.ndarray, weights: np.ndarray, own: np.ndarray) -> Edges:
     """Row i holds weights[t, j] at each t whose neighbour j is i, and own[i] at i. Zeros are left out."""

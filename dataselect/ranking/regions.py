@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from dataselect.arrays import Allocate
+from dataselect.arrays import Allocate, read_ahead
 from dataselect.devices import torch_threads
 from dataselect.graph.clusters import Clusters
 from dataselect.graph.spaces import DenseSpace, usable_rows
@@ -32,5 +32,6 @@ def find_regions(
 
 def from_the_centre(turns: Callable[[np.ndarray], Turns], embeddings: np.ndarray, rows: np.ndarray) -> Turns:
     """Open a region with its most central sample, or a few rare ones could take all of a crowd's picks."""
+    read_ahead(embeddings, rows, rows + 1)
     points = unit_rows(embeddings, rows)
     return turns(rows)._replace(opening=int((points * points.mean(0)).sum(1).argmax()))

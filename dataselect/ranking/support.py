@@ -1,7 +1,6 @@
 """From concepts x to the evidence e that coverage counts: equal mass, then local support."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -30,18 +29,13 @@ def equal_mass_scales(concepts: Concepts, power: float) -> np.ndarray:
     return (sums.mean() / np.where(sums > 0, sums, 1)) ** power
 
 
-def evidence(
-    settings: RankSettings,
-    concepts: Concepts,
-    scales: np.ndarray,
-    graph: Graph,
-    bursts: Bursts,
-    workers: int,
-    allocate: Allocate,
-) -> Concepts:
-    """e_i = x_i + β Σ_{t : i∈N(t)} a_ti x_t. Copies lend each other nothing, and others one share in all."""
+def mixing_matrix(settings: RankSettings, scales: np.ndarray, graph: Graph, bursts: Bursts) -> Edges | None:
+    """What makes e_i = x_i + β Σ_{t : i∈N(t)} a_ti x_t of the concepts x. None where e is x.
+
+    Copies lend each other nothing, and others one share in all.
+    """
     if not settings.beta and (scales == 1).all():
-        return concepts
+        return None
     k = settings.support_neighbors
     if settings.beta and k > graph.neighbors.shape[1]:
         raise UsageError(
@@ -52,7 +46,7 @@ def evidence(
     support = support_weights(graph, k, settings.normalize_similarities)
     support *= settings.beta * (scales * bursts.shares)[:, None]
     support[bursts.ids[neighbors] == bursts.ids[:, None]] = 0
-    return mix_rows(pointing_at(neighbors, support, scales), concepts, workers, allocate)
+    return pointing_at(neighbors, support, scales)
 
 
 @kernel()
@@ -64,19 +58,19 @@ def _row_sums(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
     return sums
 
 
-def mix_rows(mixing: Edges, concepts: Concepts, workers: int, allocate: Allocate) -> Concepts:
-    """The sparse product `mixing @ concepts`, written to allocated arrays a block of rows at a time."""
-    x = (concepts.offsets, concepts.latents, concepts.values)
-    count = len(concepts)
+def evidence(
+    mixing: Edges, concepts: Concepts, rows: np.ndarray, workers: int, allocate: Allocate
+) -> Concepts:
+    """These rows of `mixing @ concepts`. The whole would be some three times as large as the concepts."""
+    x, firsts = (concepts.offsets, concepts.latents, concepts.values), range(0, len(rows), ROWS_PER_CALL)
 
-    def over_blocks(function: Callable[..., None], *outputs: Any) -> None:
-        def run(start: int) -> None:
-            function(mixing, x, concepts.width, start, min(start + ROWS_PER_CALL, count), *outputs)
+    def over_blocks(function: Callable[..., None], by_row: np.ndarray, *outputs: np.ndarray) -> None:
+        def run(first: int) -> None:
+            function(mixing, x, concepts.width, rows[first : first + ROWS_PER_CALL], by_row[first:], *outputs)
 
-        for _ in ordered_map(run, range(0, count, ROWS_PER_CALL), workers):
-            pass
+        list(ordered_map(run, firsts, min(workers, len(firsts))))
 
-    offsets = np.zeros(count + 1, np.int64)
+    offsets = np.zeros(len(rows) + 1, np.int64)
     over_blocks(_count, offsets[1:])
     np.cumsum(offsets, out=offsets)
     shape = (max(int(offsets[-1]), 1),)  # an empty file cannot be mapped
@@ -87,15 +81,15 @@ def mix_rows(mixing: Edges, concepts: Concepts, workers: int, allocate: Allocate
 
 @kernel()
 def _count(
-    mixing: Edges, x: tuple[np.ndarray, ...], width: int, first: int, stop: int, lengths: np.ndarray
+    mixing: Edges, x: tuple[np.ndarray, ...], width: int, rows: np.ndarray, lengths: np.ndarray
 ) -> None:
     """The non-zeros of each row of the product."""
     (starts, sources, _), (offsets, latents, _), present = mixing, x, np.zeros(width, np.uint8)
-    for row in range(first, stop):
+    for place, row in enumerate(rows):
         for source in sources[starts[row] : starts[row + 1]]:
             for latent in latents[offsets[source] : offsets[source + 1]]:
                 present[latent] = 1
-        lengths[row], present[:] = present.sum(), 0
+        lengths[place], present[:] = present.sum(), 0
 
 
 @kernel()
@@ -103,15 +97,14 @@ def _mix(
     mixing: Edges,
     x: tuple[np.ndarray, ...],
     width: int,
-    first: int,
-    stop: int,
+    rows: np.ndarray,
     out_offsets: np.ndarray,
     out_latents: np.ndarray,
     out_values: np.ndarray,
 ) -> None:
     (starts, sources, weights), (offsets, latents, values) = mixing, x
     dense, present, listed = np.zeros(width), np.zeros(width, np.uint8), np.zeros(width + 1, np.uint16)
-    for row in range(first, stop):
+    for place, row in enumerate(rows):
         for pair in range(starts[row], starts[row + 1]):
             span = slice(offsets[sources[pair]], offsets[sources[pair] + 1])
             own_latents, own_values, weight = latents[span], values[span], weights[pair]
@@ -122,8 +115,8 @@ def _mix(
         for concept in range(width):  # without a branch, which would be mispredicted
             listed[length] = concept
             length += np.uint64(present[concept])
-        row_latents, row_values = out_latents[out_offsets[row] :], out_values[out_offsets[row] :]
-        for place in range(length):
-            latent = listed[place]
-            row_latents[place], row_values[place], dense[latent] = latent, dense[latent], 0
+        row_latents, row_values = out_latents[out_offsets[place] :], out_values[out_offsets[place] :]
+        for each in range(length):
+            latent = listed[each]
+            row_latents[each], row_values[each], dense[latent] = latent, dense[latent], 0
         present[:] = 0
