@@ -124,6 +124,7 @@ def main():
     options = parser(__doc__)
     options.add_argument("--rows", type=int, default=100_000)
     options.add_argument("--peers", nargs="*", choices=PEERS, default=["published"])
+    options.add_argument("--default-only", action="store_true", help="and on the clock, for a pool on disk")
     options.add_argument("--cap", type=float, help="on private memory, in GB (Linux)")
     arguments = options.parse_args()
     real = splits("cub", arguments.data, arguments.work)[0].encoded()
@@ -132,7 +133,12 @@ def main():
     pool = mixtures(*real, arguments.rows, mapped)
     if arguments.cap:
         resource.setrlimit(resource.RLIMIT_DATA, (int(arguments.cap * 1e9),) * 2)
-    compare(*pool, arguments.peers, mapped)
+    if arguments.default_only:
+        del OURS["ours, same objective"]
+        started, ((_, (_, seconds)),) = time.perf_counter(), run_ours(*pool, mapped)
+        print(f"{seconds:.0f} CPU seconds, {time.perf_counter() - started:.0f} on the clock")
+    else:
+        compare(*pool, arguments.peers, mapped)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from dataselect.graph.approximate import IndexedSearch
 from dataselect.graph.build import build_graph
 from dataselect.graph.inverted import InvertedFile
 from dataselect.graph.leaders import Leaders
-from dataselect.graph.links import Links
+from dataselect.graph.links import LINKS, Links
 from dataselect.graph.settings import GraphSettings
 from dataselect.progress import Silent
 from dataselect.work.scratch import Scratch
@@ -66,7 +66,7 @@ def test_exact_search_across_tiles_equals_all_pairs(space, per_class, small_limi
 
 
 @both_spaces
-@pytest.mark.parametrize("linked_from", [0, 75_000])
+@pytest.mark.parametrize("linked_from", [0, 40_000])
 def test_the_index_reaches_its_recall_and_reports_it(space, linked_from, small_limits, monkeypatch):
     monkeypatch.setattr("dataselect.graph.approximate.LINKED_FROM", linked_from)
     points = clustered(2000, centres=1000 if linked_from == 0 else 20)
@@ -113,21 +113,20 @@ def test_both_ways_of_keeping_the_best_scores_equal_a_sort():
         assert (leaders.ids[[1, 2, 4]] == -1).all()
 
 
-def test_following_links_keeps_the_best_of_the_neighbours_of_neighbours():
+@pytest.mark.parametrize("probes", [0, 2])
+def test_a_walk_along_the_links_ends_where_no_link_leads_to_a_better_sample(probes):
     space, ids = spaces.DenseSpace(clustered(3000, centres=1000)), np.arange(40)
     index = InvertedFile(space, np.arange(3000), np.random.default_rng(0), torch.device("cpu"), 1, np.zeros)
-    index.dtype = torch.float32
-    index.centroids = index.centroids.float()
-    links, leaders = Links(index, 2, np.zeros), index.search(index.vectors[ids], 2, 20)
-    before, vectors = leaders.ids.numpy().copy(), index.vectors.float()
-    links.rounds = 1
+    index.dtype, index.centroids = torch.float32, index.centroids.float()
+    links, vectors = Links(index, 2, np.zeros), index.vectors.float()
+    leaders = index.search(vectors[ids], probes, 20) if probes else Leaders(len(ids), 20, index.device)
     links.follow(ids, leaders)
-    assert (leaders.ids.numpy() != before).any()
-    for query, first, found in zip(ids, before, leaders.ids.tolist(), strict=True):
-        met = np.unique([*first, *links.table[first].ravel()])
+    for query, found in zip(ids, leaders.ids.tolist(), strict=True):
+        met = np.setdiff1d([*found, *links.table[[query, *found]].ravel()], -1)
         scores = vectors[met] @ vectors[query] + index.bias[met]
-        assert (met >= 0).all()
         assert sorted(found) == sorted(met[scores.topk(20).indices])
+        assert all(query in links.table[back, :LINKS] for back in links.table[query, LINKS:] if back >= 0)
+    assert (links.table[:, LINKS] >= 0).mean() > 0.5
 
 
 def test_embeddings_that_all_point_one_way_keep_their_recall(small_limits):

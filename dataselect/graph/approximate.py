@@ -10,7 +10,8 @@ from dataselect.arrays import Allocate, Graph
 from dataselect.graph.classes import blocks
 from dataselect.graph.exact import ExactSearch, most_similar
 from dataselect.graph.inverted import InvertedFile
-from dataselect.graph.links import LINKS, Links
+from dataselect.graph.leaders import Leaders
+from dataselect.graph.links import LINKS, PROBES, Links
 from dataselect.graph.spaces import Space
 from dataselect.streams import turn_on
 from dataselect.threads import ordered_map
@@ -18,8 +19,8 @@ from dataselect.threads import ordered_map
 TARGET_RECALL = 0.95
 RECALL_SAMPLE = 512
 MAX_CANDIDATES = 2048
-CANDIDATE_ROWS = 100  # scanning this many costs as much as re-ranking one, or half of following its links
-LINKED_FROM = 75_000  # rows scanned for each query, in float32; bf16 scans four times as many in that time
+CANDIDATE_ROWS = 100  # scanning this many costs as much as re-ranking one, or as following its links
+LINKED_FROM = 40_000  # rows scanned for each query, in float32; bf16 scans four times as many in that time
 BLOCK_ENTRIES = 1 << 22  # of queries × candidates or probes, in one thread's block on a CPU
 
 Effort = tuple[int, int]  # the lists probed, and the candidates re-ranked
@@ -58,7 +59,7 @@ class IndexedSearch:
         effort = tune((probes, k + 6), most_rows if device.type == "cpu" else math.inf)
         if effort is None:
             self.links = Links(self.index, workers, allocate)
-            effort = tune((probes, max(k + 6, LINKS)), math.inf)
+            effort = tune((0, max(k + 6, LINKS)), math.inf)  # the links stand for the first probes
         assert effort is not None
         self.probes, self.candidates = effort
         self.recall = float(recall(self(samples[1]), truths[1]).mean())
@@ -67,6 +68,8 @@ class IndexedSearch:
     def tile(self) -> int:
         """Enough queries to give each list a full product, in bounded memory."""
         side = self.index.tile
+        if not self.probes:
+            return 8 * side
         most = BLOCK_ENTRIES * side // 512 // max(self.probes, self.candidates)
         return min(max(side * self.index.lists // (4 * self.probes), 8 * side), most, 128 * side)
 
@@ -76,7 +79,10 @@ class IndexedSearch:
     def _search(self, queries: np.ndarray, probes: int, candidates: int) -> Graph:
         ids = self._ids[np.searchsorted(self._sorted, queries)]
         with turn_on(self.index.device):
-            leaders = self.index.search(self.index.vectors[torch.from_numpy(ids)], probes, candidates)
+            if probes:
+                leaders = self.index.search(self.index.vectors[torch.from_numpy(ids)], probes, candidates)
+            else:
+                leaders = Leaders(len(ids), candidates, self.index.device)
             if self.links:
                 self.links.follow(ids, leaders)
             proposed = self.index.rows(leaders)
@@ -101,13 +107,14 @@ class IndexedSearch:
         def cost(effort: Effort) -> float:
             return (
                 effort[0] * len(self.members) / self.index.lists
-                + CANDIDATE_ROWS * (3 if self.links else 1) * effort[1]
+                + CANDIDATE_ROWS * (2 if self.links else 1) * effort[1]
             )
 
         effort, recalls = least, recalls_at(least)
         while recalls.mean() - 3 * recalls.std() / math.sqrt(len(recalls)) < TARGET_RECALL:
             probes, candidates = effort
-            wider, deeper = min(3 * probes // 2, self.index.lists), min(3 * candidates // 2, MAX_CANDIDATES)
+            wider = min(3 * probes // 2 or 2 * PROBES, self.index.lists)
+            deeper = min(3 * candidates // 2, MAX_CANDIDATES)
             if not (efforts := sorted({(wider, candidates), (probes, deeper)} - {effort})):
                 break
             trials = list(ordered_map(recalls_at, efforts, self.workers))
