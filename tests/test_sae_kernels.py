@@ -1,10 +1,13 @@
 """Each of the SAE's fast paths against the plain way to compute the same thing."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import normalize
 
+from dataselect.sae import kernels
 from dataselect.sae.codes import Codes, batch_top_k, select, select_numba, select_torch
 from dataselect.sae.crew import Crew
 from dataselect.sae.gradients import AUX_WEIGHT, Batch, Weights, gradient_numba, gradient_torch
@@ -134,3 +137,36 @@ def test_a_crew_returns_blocks_in_order_and_passes_errors_on():
     assert crew.over_blocks(lambda block: block, 7, 3) == [slice(0, 3), slice(3, 6), slice(6, 7)]
     with pytest.raises(ZeroDivisionError):
         crew.over_blocks(lambda block: 1 / (block.start - 500), 1000, 1)
+
+
+def side_by_side(arrays, random):
+    """Copies that adjoin in one buffer, in a random order, as an allocator may place them."""
+    buffer, end, copies = np.zeros(1 << 20, np.uint8), 0, {}
+    for name in random.permutation(list(arrays)):
+        array = arrays[name]
+        copies[name] = buffer[end : end + array.nbytes].view(array.dtype).reshape(array.shape)
+        copies[name][:] = array
+        end += array.nbytes + -array.nbytes % 16
+    return SimpleNamespace(**copies)
+
+
+@pytest.mark.parametrize("width", [32, 100])
+def test_no_sum_depends_on_where_its_arrays_lie(width):
+    """A compiled loop may choose between a vector and a scalar form by its arrays' addresses."""
+    random, latents, tokens, results = np.random.default_rng(0), 8, 60, set()
+    shapes = {"x": (tokens, width), "errors": (tokens, 2, width), "bias": (latents,)}
+    shapes |= dict.fromkeys(("values", "slopes"), (tokens * latents,))
+    shapes |= dict.fromkeys(("weights", "by_encoder", "by_decoder", "mean", "square"), (latents, width))
+    arrays = {name: random.random(shape, np.float32) for name, shape in shapes.items()}
+    by_token = np.arange(tokens + 1) * latents, np.tile(np.arange(latents), tokens)
+    starts, rows = np.arange(latents + 2) * tokens, np.tile(np.arange(tokens), latents)
+    for _ in range(300):
+        a = side_by_side(arrays, random)
+        gradient, levels = (a.by_encoder, a.bias, a.by_decoder), np.arange(latents) // 4
+        kernels.nested_errors(0, tokens, a.x, *by_token, a.values, a.weights, levels, a.errors, a.slopes)
+        term = starts, rows, a.slopes, rows, a.values, a.errors.reshape(-1, width)
+        kernels.add_gradients(0, latents, a.x, *term, *gradient)
+        norm = kernels.project(0, latents, a.weights, *gradient)
+        kernels.adam_rows(a.weights, a.by_decoder, a.mean, a.square, adam_factors(0, 0.01, 1), True)
+        results.add((norm, *(getattr(a, name).tobytes() for name in arrays)))
+    assert len(results) == 1

@@ -179,8 +179,10 @@ def add_gradients(
         start, end = starts[latent], starts[latent + 1]
         add_rows(encoder[latent], x, tokens, slopes, start, end)
         add_rows(decoder[latent], errors, error_rows, values, start, end)
-        for i in range(start, end):
-            bias[latent] += slopes[i]
+        total = np.float32(0)  # summed in place, its order would depend on where the arrays lie
+        for slope in slopes[start:end]:
+            total += slope
+        bias[latent] += total
 
 
 @kernel(fastmath=SUMS_MAY_REORDER)
