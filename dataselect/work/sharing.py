@@ -18,6 +18,7 @@ RETRIES = 3  # of a task whose process or machine died
 TASKS_PER_SLOT = 4  # more even out the machines' loads; fewer load the model less often
 MOST_THREADS = 8  # of one task that has no GPU
 CONNECT_SECONDS = 10
+_OWN_JOBS: set[str] = set()  # those that we connected for, as against the calling program
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,7 @@ class Cluster:
                     except ray.exceptions.RayError as error:
                         errors.append(_explained(error))
         finally:
-            for unfinished in running:
-                ray.cancel(unfinished, force=True)
+            _end(ray, list(running))
         if errors:
             raise errors[0]
 
@@ -110,6 +110,15 @@ def _call[Item, Output](shared: tuple[Work, Callable[[Item], Output]], item: Ite
     return function(item)
 
 
+def _end(ray: Any, tasks: list[Any]) -> None:
+    """Ending the job ends its tasks. A cancel that crosses a task's reply can make Ray abort this process."""
+    if tasks and ray.get_runtime_context().get_job_id() in _OWN_JOBS:
+        ray.shutdown()
+        return
+    for task in tasks:
+        ray.cancel(task, force=True)
+
+
 def _explained(error: Exception) -> Exception:
     if isinstance(cause := getattr(error, "cause", None), Exception):
         return cause
@@ -130,6 +139,7 @@ def _ray(address: str) -> Any:
             _knock(address)
             with _keeping_sigterm():
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            _OWN_JOBS.add(ray.get_runtime_context().get_job_id())
         except (OSError, ValueError):
             raise DataselectError(
                 f"No Ray cluster answers at {address}; give --ray the head's HOST:PORT, or auto on a node."
