@@ -22,7 +22,7 @@ from dataselect.devices import torch_threads
 from dataselect.graph.approximate import recall
 from dataselect.graph.build import build_graph
 from dataselect.graph.classes import blocks
-from dataselect.graph.exact import ExactSearch, most_similar
+from dataselect.graph.exact import ExactSearch, reranked
 from dataselect.graph.settings import PAPER_GRAPH, GraphSettings
 from dataselect.graph.spaces import ConceptSpace, DenseSpace
 from dataselect.progress import Silent
@@ -69,8 +69,7 @@ def published(make_index, concepts, threads, answered):
     search = make_index(vectors, threads)
 
     def answer(rows):
-        found = search(vectors[rows])
-        return most_similar(rows, found, space.cosines(rows, np.where(found < 0, rows[:, None], found)), K)
+        return reranked(space, rows, search(vectors[rows]), K)
 
     started = time.process_time()
     graph = Graph.join(list(ordered_map(answer, blocks(np.arange(answered), 1024), threads)))

@@ -9,6 +9,7 @@ from dataselect.errors import UsageError
 from dataselect.graph import spaces
 from dataselect.graph.approximate import IndexedSearch
 from dataselect.graph.build import build_graph
+from dataselect.graph.exact import search_few
 from dataselect.graph.inverted import InvertedFile
 from dataselect.graph.leaders import Leaders
 from dataselect.graph.links import LINKS, Links
@@ -113,20 +114,37 @@ def test_both_ways_of_keeping_the_best_scores_equal_a_sort():
         assert (leaders.ids[[1, 2, 4]] == -1).all()
 
 
-@pytest.mark.parametrize("probes", [0, 2])
-def test_a_walk_along_the_links_ends_where_no_link_leads_to_a_better_sample(probes):
+@pytest.mark.parametrize(("probes", "room"), [(0, 20), (2, 20), (0, 300)])
+def test_a_walk_ends_where_no_link_leads_to_another_sample_within_its_margin(probes, room):
     space, ids = spaces.DenseSpace(clustered(3000, centres=1000)), np.arange(40)
     index = InvertedFile(space, np.arange(3000), np.random.default_rng(0), torch.device("cpu"), 1, np.zeros)
     index.dtype, index.centroids = torch.float32, index.centroids.float()
-    links, vectors = Links(index, 2, np.zeros), index.vectors.float()
-    leaders = index.search(vectors[ids], probes, 20) if probes else Leaders(len(ids), 20, index.device)
-    links.follow(ids, leaders)
-    for query, found in zip(ids, leaders.ids.tolist(), strict=True):
-        met = np.setdiff1d([*found, *links.table[[query, *found]].ravel()], -1)
-        scores = vectors[met] @ vectors[query] + index.bias[met]
-        assert sorted(found) == sorted(met[scores.topk(20).indices])
+    links, vectors = Links(index, 2, np.zeros), index.vectors.double().numpy()
+    leaders = index.search(index.vectors[ids], probes, room) if probes else Leaders(40, room, index.device)
+    links.follow(ids, leaders, 3)
+    for query, found in zip(ids, leaders.ids.numpy(), strict=True):
+        found = found[found >= 0]
+        met = np.setdiff1d([*found, *links.table[found].ravel()], -1)
+        distances = np.square(vectors[met] - vectors[query]).sum(1)
+        within = (distances < (1 + room / 1024) * np.sort(distances)[3]).sum()
+        assert sorted(found) == sorted(met[distances.argsort()[: np.clip(within, max(9, room // 16), room)]])
         assert all(query in links.table[back, :LINKS] for back in links.table[query, LINKS:] if back >= 0)
     assert (links.table[:, LINKS] >= 0).mean() > 0.5
+    assert room == 20 or len(set((leaders.ids >= 0).sum(1).tolist())) > 5
+
+
+def test_a_few_queries_find_the_same_with_the_members_shared_out(small_limits):
+    points, queries = clustered(2 * 32 * 64 + 3), np.array([0, 2047, 2048, 4098, 0])
+    found = search_few(spaces.DenseSpace(points), np.arange(len(points)), queries, 10, torch.device("cpu"), 2)
+    np.testing.assert_array_equal(found.neighbors, naive(points, 10)[0][queries])
+
+
+def test_a_sketch_of_concepts_is_the_dense_product():
+    points, rows = clustered(200), np.array([7, 3, 199, 3])
+    space = spaces.ConceptSpace(Concepts.from_dense(np.tile(points.clip(0), 5)), 0)
+    expected = space.unit(rows) @ torch.from_numpy(space.projection)
+    assert expected.shape[1] > spaces.SLAB_AXES
+    torch.testing.assert_close(space.sketch(rows), expected)
 
 
 def test_embeddings_that_all_point_one_way_keep_their_recall(small_limits):

@@ -13,7 +13,7 @@ from dataselect.duplicates.descriptors import WIDTH, Descriptor
 from dataselect.duplicates.likeness import THRESHOLD, likeness
 from dataselect.duplicates.thumbnails import Thumbnails
 from dataselect.graph.classes import blocks
-from dataselect.graph.exact import ExactSearch, most_similar
+from dataselect.graph.exact import ExactSearch, reranked
 from dataselect.graph.inverted import InvertedFile
 from dataselect.graph.spaces import DenseSpace
 from dataselect.progress import Progress
@@ -94,8 +94,6 @@ class Finder:
             # A copy lies far nearer than the other neighbours, so a few lists are enough at any size.
             centred = space.sketch(rows) - index.centre
             near = index.rows(index.search(centred, min(PROBES, index.lists), 2 * NEIGHBORS))
-            return most_similar(
-                rows, near, space.cosines(rows, np.where(near < 0, rows[:, None], near)), NEIGHBORS
-            )
+            return reranked(space, rows, near, NEIGHBORS)
 
         return search, QUERIES_PER_LIST * index.lists

@@ -4,11 +4,14 @@ import numpy as np
 import torch
 
 from dataselect.arrays import Graph
+from dataselect.graph.classes import blocks
 from dataselect.graph.leaders import Leaders
 from dataselect.graph.spaces import Space
 from dataselect.streams import turn_on
+from dataselect.threads import ordered_map
 
 GPU_TILE = 16_384
+SHARE_TILES = 32
 
 
 def most_similar(queries: np.ndarray, candidates: np.ndarray, cosines: np.ndarray, k: int) -> Graph:
@@ -18,6 +21,10 @@ def most_similar(queries: np.ndarray, candidates: np.ndarray, cosines: np.ndarra
     candidates, cosines = (np.take_along_axis(array, best, 1) for array in (candidates, cosines))
     found = np.isfinite(cosines)
     return Graph(np.where(found, candidates, -1), np.where(found, cosines.clip(-1, 1), 0))
+
+
+def reranked(space: Space, queries: np.ndarray, candidates: np.ndarray, k: int) -> Graph:
+    return most_similar(queries, candidates, space.cosines(queries, candidates), k)
 
 
 class ExactSearch:
@@ -40,3 +47,16 @@ class ExactSearch:
 
     def _unit(self, rows: np.ndarray) -> torch.Tensor:
         return self.space.unit(rows).to(self.device)
+
+
+def search_few(
+    space: Space, members: np.ndarray, queries: np.ndarray, k: int, device: torch.device, workers: int
+) -> Graph:
+    """For too few queries to share between the workers, who share the members instead."""
+    searches = (ExactSearch(space, some, k, device) for some in blocks(members, SHARE_TILES * space.tile))
+    parts = list(ordered_map(lambda search: search(queries), searches, workers))
+    found, cosines = (
+        np.hstack([part.neighbors for part in parts]),
+        np.hstack([part.similarities for part in parts]),
+    )
+    return most_similar(queries, found, cosines, k)

@@ -58,11 +58,11 @@ def _push(
                 for column in range(len(run_bias)):
                     score = run[column] + run_bias[column]
                     if score > heap[0]:
-                        replace_worst(heap, names, score, first_id + start + column)
+                        _replace_worst(heap, names, score, first_id + start + column)
 
 
 @kernel()
-def replace_worst(heap: np.ndarray, names: np.ndarray, score: float, name: int) -> None:
+def _replace_worst(heap: np.ndarray, names: np.ndarray, score: float, name: int) -> None:
     at = 0
     while 2 * at + 1 < len(heap):
         child = 2 * at + 1

@@ -6,14 +6,16 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from dataselect.arrays import Concepts
 from dataselect.devices import CPU, has_room
 from dataselect.graph.classes import blocks
-from dataselect.graph.sparse import project_rows, row_norms, scatter_rows, sparse_dots
+from dataselect.graph.sparse import gather_rows, row_norms, scatter_rows, sparse_cosines
 
 SKETCH_WIDTH = 512
 AXES_SAMPLE = 4096
+SLAB_AXES = 64  # projected on at a time, so that they stay in the cache
 
 
 class Space(Protocol):
@@ -28,7 +30,7 @@ class Space(Protocol):
         """Short float32 vectors whose distances follow those between the rows at length 1."""
 
     def cosines(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """The exact cosine of each row with each of its own `others` [rows, candidates]."""
+        """The exact cosine of each row with each of its own `others` [rows, candidates]; any with a −1."""
 
 
 def usable_rows(space: Space) -> np.ndarray:
@@ -89,16 +91,22 @@ class ConceptSpace:
             axes = torch.linalg.qr(sample.T @ (sample @ axes)).Q
         return axes.contiguous().numpy()
 
+    @cached_property
+    def _slabs(self) -> list[Tensor]:
+        return [axes.contiguous() for axes in torch.from_numpy(self.projection).split(SLAB_AXES, 1)]
+
     def unit(self, rows: np.ndarray) -> Tensor:
         vectors = np.zeros((len(rows), self.width), np.float32)
         scatter_rows(*self.arrays, rows, self.norms, vectors)
         return torch.from_numpy(vectors)
 
     def sketch(self, rows: np.ndarray) -> Tensor:
-        vectors = np.zeros((len(rows), self.projection.shape[1]), np.float32)
-        project_rows(*self.arrays, rows, self.projection, vectors)
-        return torch.from_numpy(vectors / self.norms[rows, None])
+        starts, latents, values = map(torch.from_numpy, gather_rows(*self.arrays, rows))
+        parts = [
+            embedding_bag(latents, slab, starts[:-1], mode="sum", per_sample_weights=values)
+            for slab in self._slabs
+        ]
+        return torch.cat(parts, 1).div_(torch.from_numpy(self.norms[rows, None]))
 
     def cosines(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-        dots = sparse_dots(*self.arrays, self.width, rows, others)
-        return dots / (self.norms[rows, None] * self.norms[others])
+        return sparse_cosines(*self.arrays, self.norms, self.width, rows, others)

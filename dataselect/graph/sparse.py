@@ -31,41 +31,54 @@ def scatter_rows(
 
 
 @kernel()
-def project_rows(
-    offsets: np.ndarray,
-    latents: np.ndarray,
-    values: np.ndarray,
-    rows: np.ndarray,
-    projection: np.ndarray,
-    out: np.ndarray,
-) -> None:
+def gather_rows(
+    offsets: np.ndarray, latents: np.ndarray, values: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The CSR of some rows, with the int32 indices that torch takes."""
+    starts = np.zeros(len(rows) + 1, np.int32)
+    starts[1:] = np.cumsum(offsets[rows + 1] - offsets[rows])
+    columns, weights = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32)
     for place, row in enumerate(rows):
-        for at in range(offsets[row], offsets[row + 1]):
-            value, direction, target = values[at], projection[latents[at]], out[place]
-            for column in range(len(target)):
-                target[column] += value * direction[column]
+        source, target = slice(offsets[row], offsets[row + 1]), slice(starts[place], starts[place + 1])
+        _copy(latents[source], columns[target])
+        _copy(values[source], weights[target])
+    return starts, columns, weights
 
 
 @kernel()
-def sparse_dots(
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """numba's own assignment to a slice is many times slower."""
+    for at in range(len(source)):
+        target[at] = source[at]
+
+
+@kernel()
+def sparse_cosines(
     offsets: np.ndarray,
     latents: np.ndarray,
     values: np.ndarray,
+    norms: np.ndarray,
     width: int,
     rows: np.ndarray,
     others: np.ndarray,
 ) -> np.ndarray:
-    """The inner product of each row with each of its own `others` [rows, candidates]."""
-    dots = np.empty(others.shape, np.float32)
-    dense = np.zeros(width, np.float32)
+    """Of each row with each of its own `others` [rows, candidates] that is not −1."""
+    cosines, dense = np.zeros(others.shape, np.float32), np.zeros(width, np.float32)
     for place, row in enumerate(rows):
         for at in range(offsets[row], offsets[row + 1]):
-            dense[latents[at]] = values[at]
+            dense[latents[at]] = values[at] / norms[row]
         for column, other in enumerate(others[place]):
-            total = 0.0
-            for at in range(offsets[other], offsets[other + 1]):
-                total += values[at] * dense[latents[at]]
-            dots[place, column] = total
+            if other >= 0:
+                span = slice(offsets[other], offsets[other + 1])
+                cosines[place, column] = _dot(latents[span], values[span], dense) / norms[other]
         for at in range(offsets[row], offsets[row + 1]):
             dense[latents[at]] = 0
-    return dots
+    return cosines
+
+
+@kernel(fastmath={"reassoc"})
+def _dot(latents: np.ndarray, values: np.ndarray, dense: np.ndarray) -> float:
+    total = 0.0
+    for at in range(len(values)):
+        total += values[at] * dense[latents[at]]
+    return total
