@@ -93,3 +93,11 @@ def test_a_condition_typed_under_an_ascii_locale():
         False,
         True,
     ]
+
+
+def test_answers_keep_their_rows_order_across_queries_and_threads(tmp_path):
+    values = np.random.default_rng(0).random(1_500_000)
+    pq.write_table(pa.table({"x": pa.array(values, mask=values > 0.9)}), tmp_path / "table", 200_000)
+    every = pieces(tmp_path / "table", np.arange(len(values)))
+    outcome = Where.parse("x < 0.3").evaluate_pieces(lambda piece: piece.read(["x"]), every)
+    assert np.array_equal(outcome, [values < 0.3, values > 0.9])

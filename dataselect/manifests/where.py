@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from dataselect.threads import ordered_map, usable_cores
 
 ROW = "dataselect row"  # window functions reorder rows, so each carries its number
 LISTED_COLUMNS = 40
+PIECES_PER_QUERY = 6  # starting a query costs about as much as judging a piece
 EXAMPLE = """--where "width >= 200 AND caption LIKE '%dog%'\""""
 
 
@@ -57,37 +59,37 @@ class Where:
     def evaluate(self, table: pa.Table) -> Outcome:
         """The table is `samples` to a subquery."""
         with _locked() as database:
-            return self._outcome(database, table)
+            rows, answers = self._answers(database, table, numbered=True)
+        outcome = Outcome(*np.zeros((2, table.num_rows), bool))
+        outcome.passed[to_numpy(rows)], outcome.unknown[to_numpy(rows)] = _outcome(answers)
+        return outcome
 
     def evaluate_pieces(self, read: Callable[[Piece], pa.Table], pieces: Sequence[Piece]) -> Outcome:
         """`evaluate` for a table in pieces, of which few are held unless the condition compares samples."""
         if self.compares:
             return self.evaluate(pa.concat_tables(ordered_map(read, pieces, usable_cores())))
 
-        def judge(piece: Piece) -> Outcome:
+        def judge(some: Sequence[Piece]) -> Outcome:
             with database.cursor() as own:  # a connection serves one thread
-                return self._outcome(own, read(piece))
+                return _outcome(*self._answers(own, pa.concat_tables(map(read, some)), numbered=False))
 
         with _locked() as database:
-            parts = list(ordered_map(judge, pieces, usable_cores()))
+            parts = list(ordered_map(judge, batched(pieces, PIECES_PER_QUERY), usable_cores()))
         return Outcome(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _outcome(self, database: Any, table: pa.Table) -> Outcome:
+    def _answers(self, database: Any, table: pa.Table, numbered: bool) -> list[pa.ChunkedArray]:
+        """The condition's values, after their row numbers if `numbered`."""
         import duckdb
 
         try:
             database.register("samples", self._samples(table))
-            answers = pa.table(database.sql(f'SELECT "{ROW}", ({self.text}\n) FROM samples'))
+            numbers = f'"{ROW}", ' if numbered else ""
+            answers = pa.table(database.sql(f"SELECT {numbers}({self.text}\n) FROM samples"))
         except duckdb.Error as error:
             raise DataselectError(_explained(error, table.column_names, self._texts(table.schema))) from None
-        if not pa.types.is_boolean(answers[1].type) or answers.shape != (table.num_rows, 2):
+        if not pa.types.is_boolean(answers[-1].type) or answers.shape != (table.num_rows, 1 + numbered):
             raise UsageError(f"--where must be true or false for each sample, as in {EXAMPLE}.")
-        passed, unknown = np.zeros((2, table.num_rows), bool)
-        rows = to_numpy(answers[0])
-        if answers[1].null_count:
-            unknown[rows] = to_numpy(answers[1].is_null())
-        passed[rows] = to_numpy(pc.and_kleene(answers[1], answers[1].is_valid()))
-        return Outcome(passed, unknown)
+        return answers.columns
 
     def _texts(self, schema: pa.Schema) -> list[str]:
         return [
@@ -100,6 +102,12 @@ class Where:
         names = self.columns(table.column_names)
         columns = [_nan_as_null(table[name]) for name in names]
         return pa.Table.from_arrays([from_numpy(np.arange(table.num_rows)), *columns], [ROW, *names])
+
+
+def _outcome(answers: pa.ChunkedArray) -> Outcome:
+    if not answers.null_count:
+        return Outcome(to_numpy(answers), np.zeros(len(answers), bool))
+    return Outcome(to_numpy(pc.and_kleene(answers, answers.is_valid())), to_numpy(answers.is_null()))
 
 
 @contextmanager

@@ -37,9 +37,10 @@ class Sieve:
 
     def drop(self, unwanted: np.ndarray, reason: str) -> None:
         """`unwanted` masks the candidates. A sample counts under the first reason that drops it."""
-        going = unwanted[self.order]
-        self.order = self.order[~going]
-        self.count(int(going.sum()), reason)
+        before = len(self.order)
+        if unwanted.any():
+            self.order = self.order.compress((~unwanted)[self.order])
+        self.count(before - len(self.order), reason)
         if not len(self.order):
             raise DataselectError(f"No sample is left ({self.drops_in_words()}): loosen the rules.")
 
