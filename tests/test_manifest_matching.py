@@ -83,10 +83,11 @@ def test_a_manifest_of_a_wider_or_narrower_source():
 @pytest.mark.parametrize("ascending", [False, True])
 @pytest.mark.parametrize("count", [0, 3, 150])
 def test_rows_read_by_group_equal_a_take_of_the_whole_file(tmp_path, count, ascending, monkeypatch):
-    monkeypatch.setattr(rows, "STRETCH_ROWS", 16)
+    monkeypatch.setattr(rows, "STRETCH_ROWS", (16, 16))
     table = pa.table({"key": [str(n) for n in range(100)], "label": [n % 7 or None for n in range(100)]})
+    table = table.add_column(0, "shard", [[f"{n // 13}.tar" for n in range(100)]])
     pq.write_table(table, tmp_path / "table.parquet", row_group_size=9)
     wanted = np.random.default_rng(0).integers(100, size=count)
     wanted = np.sort(wanted) if ascending else wanted
-    assert rows.read_rows(tmp_path / "table.parquet", ["key", "label"], wanted) == table.take(wanted)
-    assert rows.read_head(tmp_path / "table.parquet", ["key", "label"], count) == table[:count]
+    assert rows.read_rows(tmp_path / "table.parquet", table.column_names, wanted) == table.take(wanted)
+    assert rows.read_head(tmp_path / "table.parquet", table.column_names, count) == table[:count]

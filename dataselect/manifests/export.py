@@ -99,7 +99,7 @@ def _annotate(manifest: Manifest, catalog: Path | None) -> tuple[Manifest, pa.Ta
     with pq.ParquetFile(catalog) as file:
         pool = file.read([name for name in ANNOTATIONS if name in file.schema_arrow.names])
     found = match(manifest, pool, {})
-    manifest = replace(manifest, table=manifest.table.take(from_numpy(found.positions)))
+    manifest = replace(manifest, table=widened(manifest.table).take(from_numpy(found.positions)))
     return manifest, widened(pool).take(from_numpy(found.rows)), _classes(pool)
 
 

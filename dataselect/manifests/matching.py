@@ -101,11 +101,11 @@ def _rebased(manifest: Manifest, root: str | None, marks: Mapping[str, ShardMark
     """Name shards from the pool's `root`, where the manifest was made of a wider or a narrower SOURCE."""
     if root is None or manifest.root in (None, root):
         return manifest
-    names = manifest.table["shard"].combine_chunks().dictionary_encode()
+    names = manifest.table["shard"].cast(pa.large_string()).combine_chunks().dictionary_encode()
     moved = {name: _relative(f"{manifest.root}/{name}", root) for name in names.dictionary.to_pylist()}
     if {mark.name for mark in marks.values()}.isdisjoint(moved.values()):
         return manifest  # the pool itself has moved, and took its names along
-    column = pa.array(moved.values(), pa.string()).take(names.indices)
+    column = pa.array(moved.values(), pa.large_string()).take(names.indices)
     table = manifest.table.set_column(manifest.table.column_names.index("shard"), "shard", column)
     kept = [replace(old, name=moved[old.name]) for old in manifest.shards.values() if old.name in moved]
     return replace(manifest, table=table, shards={mark.name: mark for mark in kept})

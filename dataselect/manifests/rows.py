@@ -1,6 +1,6 @@
 """Finding and fetching rows of a large table in pieces that fit the CPU's caches, on every core."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dataselect.manifests.columns import Column, from_numpy, to_numpy, widened
+from dataselect.manifests.columns import Column, from_numpy, to_numpy
 from dataselect.threads import ordered_map, usable_cores
 
-STRETCH_ROWS = 1 << 18
+STRETCHES = 64
+STRETCH_ROWS = 1 << 16, 1 << 21  # at least, and at most: a stretch's text must stay under 2 GB
 
 
 def stable_order(values: np.ndarray) -> np.ndarray:
@@ -36,10 +37,21 @@ class Piece:
     first: int  # the group's first row
 
     def read(self, columns: list[str]) -> pa.Table:
-        with pq.ParquetFile(self.path, metadata=self.metadata) as file:
+        return _spelt_out(self.read_coded(columns))
+
+    def read_coded(self, columns: list[str]) -> pa.Table:
+        """With `shard` as a dictionary, since its few names are cheaper to move as numbers."""
+        coded = [name for name in columns if name == "shard"]
+        with pq.ParquetFile(self.path, metadata=self.metadata, read_dictionary=coded) as file:
             table = file.read_row_group(self.group, columns, use_threads=False)
-        whole = len(self.rows) == len(table) and np.diff(self.rows).all()
+        whole = len(self.rows) == len(table) and (np.diff(self.rows) > 0).all()
         return table if whole else table.take(from_numpy(self.rows - self.first))
+
+
+def _spelt_out(table: pa.Table) -> pa.Table:
+    if (at := table.schema.get_field_index("shard")) < 0:
+        return table
+    return table.set_column(at, "shard", table[at].cast(table[at].type.value_type))
 
 
 def _starts(metadata: pq.FileMetaData) -> np.ndarray:
@@ -63,23 +75,31 @@ def read_head(path: Path, columns: list[str], count: int) -> pa.Table:
 
 def read_rows(path: Path, columns: list[str], rows: np.ndarray) -> pa.Table:
     """Some rows of a Parquet file, in the order given. Only they are held, not the file's whole columns."""
-    order = None if (rows[1:] >= rows[:-1]).all() else stable_order(rows)
-    wanted = pieces(path, rows if order is None else rows[order])
-    table = pa.concat_tables(ordered_map(lambda piece: piece.read(columns), wanted, usable_cores()))
-    if order is None:
-        return table
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order))
-    return _reordered(table, from_numpy(places))
+    if (rows[1:] >= rows[:-1]).all():
+        return pa.concat_tables(
+            ordered_map(lambda piece: piece.read(columns), pieces(path, rows), usable_cores())
+        )
+    return _shuffled(path, columns, rows)
 
 
-def _reordered(table: pa.Table, places: pa.Array) -> pa.Table:
-    """Each core takes a stretch of every column, since one column of uids costs more than all the others."""
-    table = widened(table) if table.nbytes >= 1 << 31 else table
-    columns = ordered_map(pa.ChunkedArray.combine_chunks, table.columns, usable_cores())
-    whole = pa.RecordBatch.from_arrays(list(columns), table.column_names)
-    stretches = (places[start : start + STRETCH_ROWS] for start in range(0, len(places), STRETCH_ROWS))
-    return pa.Table.from_batches(ordered_map(whole.take, stretches, usable_cores()))
+def _shuffled(path: Path, columns: list[str], rows: np.ndarray) -> pa.Table:
+    """Each piece deals its rows out to stretches of the result, so that no step reads far at random."""
+    order = stable_order(rows)
+    starts = np.arange(0, len(rows), np.clip(len(rows) // STRETCHES, *STRETCH_ROWS))
+
+    def deal(piece: Piece) -> list[tuple[pa.Table, np.ndarray]]:
+        turns = stable_order(order[piece.span])
+        table, places = replace(piece, rows=piece.rows[turns]).read_coded(columns), order[piece.span][turns]
+        bounds = pairwise([*np.searchsorted(places, starts).tolist(), len(places)])
+        return [(table.slice(start, stop - start), places[start:stop]) for start, stop in bounds]
+
+    dealt = list(ordered_map(deal, pieces(path, rows[order]), usable_cores()))
+
+    def gather(stretch: int) -> pa.Table:
+        tables, places = zip(*(hands[stretch] for hands in dealt), strict=True)
+        return _spelt_out(pa.concat_tables(tables).take(from_numpy(stable_order(np.concatenate(places)))))
+
+    return pa.concat_tables(ordered_map(gather, range(len(starts)), usable_cores()))
 
 
 def places_in(values: Column, value_set: Column) -> np.ndarray:

@@ -95,7 +95,7 @@ def find_matches(run: Run, samples: Selection, test: Features, spared: Sequence[
         pairs = finder.pairs(own, others, "unlike", scratch)
         positions, firsts = np.unique(pairs[:, 0], return_index=True)
         tested = test.store.selection.only(test.store.usable).table(["shard", "key"])
-        table = samples.table(["shard", "key"]).take(positions)
+        table = samples.only(positions).table(["shard", "key"])
         for name in ("shard", "key"):
             table = table.append_column(f"test_{name}", tested[name].take(pairs[firsts, 1] - len(samples)))
         return write(scratch, table.append_column("position", pa.array(positions)))

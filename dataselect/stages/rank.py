@@ -156,7 +156,7 @@ class Ranking:
             checkpoint=scratch,
             progress=self.run.progress,
         )
-        table = samples.table(["shard", "key"]).take(ranking.order)
+        table = samples.catalog.take(["shard", "key"], samples.rows[ranking.order])
         table = table.append_column("candidate", pa.array(positions[ranking.order]))
         with scratch.file(RANKING) as path:
             pq.write_table(table.append_column("gain", pa.array(ranking.gains)), path)
