@@ -133,7 +133,7 @@ def _insert(
     distances: np.ndarray, names: np.ndarray, followed: np.ndarray, distance: float, name: int
 ) -> int:
     """The last entry falls out."""
-    at = min(np.searchsorted(distances, np.inf), len(distances) - 1)
+    at = int(np.searchsorted(distances[:-1], np.inf))
     while at and distances[at - 1] > distance:
         distances[at], names[at], followed[at] = distances[at - 1], names[at - 1], followed[at - 1]
         at -= 1
