@@ -20,7 +20,8 @@ from dataselect.threads import ordered_map
 TARGET_RECALL = 0.95
 RECALL_SAMPLE = 512
 MAX_CANDIDATES = 2048
-CANDIDATE_ROWS = 100  # scanning this many costs as much as re-ranking one, or as following its links
+CANDIDATE_ROWS = 100  # scanning this many costs as much as re-ranking one
+LINKED_ROWS = 400  # and as much as following its links too
 LINKED_FROM = 40_000  # rows scanned for each query, in float32; bf16 scans four times as many in that time
 BLOCK_ENTRIES = 1 << 22  # of queries × candidates or probes, in one thread's block on a CPU
 
@@ -120,7 +121,7 @@ class IndexedSearch:
         def attempt(effort: Effort) -> _Trial:
             proposed = self._propose(queries, *effort)
             scanned = effort[0] * len(self.members) / self.index.lists
-            each = CANDIDATE_ROWS * (2 if self.links else 1)
+            each = LINKED_ROWS if self.links else CANDIDATE_ROWS
             cost = scanned + each * np.count_nonzero(proposed >= 0) / len(queries)
             return _Trial(effort, recall(self._rerank(queries, proposed), truth), cost)
 
