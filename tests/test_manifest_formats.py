@@ -1,4 +1,5 @@
 import csv
+import errno
 import io
 import json
 import subprocess
@@ -207,3 +208,19 @@ def test_a_budget_of_none_fails():
     assert Budget.parse(0.29, None).of(100) == 29
     with pytest.raises(DataselectError, match="rounds down to none"):
         Budget.parse("0.01", None).of(99)
+
+
+def test_a_disk_that_fails_under_an_early_row_group_leaves_the_old_manifest(tmp_path, monkeypatch):
+    monkeypatch.setattr("dataselect.manifests.formats.GROUP_ROWS", 2)
+    old, path = manifest_of(list("abcde")), str(tmp_path / "m.parquet")
+    write_manifest(old, path)
+    errors = [OSError(errno.EIO, "Input/output error")]
+
+    def fsync(_):
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr("os.fsync", fsync)
+    with pytest.raises(DataselectError, match="Input/output error"):
+        write_manifest(manifest_of(list("vwxyz")), path)
+    assert read_manifest(path) == old

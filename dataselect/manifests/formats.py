@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -20,6 +21,7 @@ from dataselect.pool.urls import redact
 from dataselect.progress import Progress, Silent
 
 VERSION = 1
+GROUP_ROWS = 1 << 19
 METADATA_KEY = b"dataselect"
 ENDINGS = (".parquet", ".csv", ".tsv", ".jsonl", ".npy")
 SHARD_SIZE = 10_000
@@ -129,18 +131,27 @@ def _write_parquet(manifest: Manifest, file: BinaryIO) -> None:
     }
     # Arrow's own copy of the schema would hold the marks of every shard a second time.
     schema = manifest.table.schema
-    with pq.ParquetWriter(
-        file,
-        schema,
-        store_schema=False,
-        use_dictionary=["shard", "label"],
-        write_statistics=[name for name in schema.names if name in NUMBERS],
-        compression={
-            name: "none" if name == "uid" else "snappy" for name in schema.names
-        },  # hashes stay large
-    ) as writer:
-        writer.write_table(manifest.table)
+    flushes = []
+    with (
+        ThreadPoolExecutor(1) as disk,
+        pq.ParquetWriter(
+            file,
+            schema,
+            store_schema=False,
+            use_dictionary=["shard", "label"],
+            write_statistics=[name for name in schema.names if name in NUMBERS],
+            compression={
+                name: "none" if name == "uid" else "snappy" for name in schema.names
+            },  # hashes stay large
+        ) as writer,
+    ):
+        for start in range(0, len(manifest), GROUP_ROWS):
+            if start:  # the disk takes each row group while the next is encoded
+                flushes.append(disk.submit(os.fsync, file.fileno()))
+            writer.write_table(manifest.table.slice(start, GROUP_ROWS))
         writer.add_key_value_metadata({METADATA_KEY: json.dumps(about, default=str)})
+    for flush in flushes:
+        flush.result()  # a later fsync would not report the error again
 
 
 def piped_path(path: str) -> str:
