@@ -96,10 +96,10 @@ def objective(x, rows):
     return np.log1p(mass).sum()
 
 
-def run_ours(x, graph, points, mapped):
+def run_ours(x, graph, points, mapped, threads=1):
     def order(settings):
         return rank_samples(
-            settings, len(x), concepts=x, graph=graph, embeddings=points, allocate=mapped
+            settings, len(x), concepts=x, graph=graph, embeddings=points, workers=threads, allocate=mapped
         ).order
 
     return ((name, timed(partial(order, settings))) for name, settings in OURS.items())
@@ -125,6 +125,7 @@ def main():
     options.add_argument("--rows", type=int, default=100_000)
     options.add_argument("--peers", nargs="*", choices=PEERS, default=["published"])
     options.add_argument("--default-only", action="store_true", help="and on the clock, for a pool on disk")
+    options.add_argument("--threads", type=int, default=1, help="with --default-only")
     options.add_argument("--cap", type=float, help="on private memory, in GB (Linux)")
     arguments = options.parse_args()
     real = splits("cub", arguments.data, arguments.work)[0].encoded()
@@ -135,7 +136,7 @@ def main():
         resource.setrlimit(resource.RLIMIT_DATA, (int(arguments.cap * 1e9),) * 2)
     if arguments.default_only:
         del OURS["ours, same objective"]
-        started, ((_, (_, seconds)),) = time.perf_counter(), run_ours(*pool, mapped)
+        started, ((_, (_, seconds)),) = time.perf_counter(), run_ours(*pool, mapped, arguments.threads)
         print(f"{seconds:.0f} CPU seconds, {time.perf_counter() - started:.0f} on the clock")
     else:
         compare(*pool, arguments.peers, mapped)
