@@ -37,6 +37,12 @@ def widened(table: pa.Table) -> pa.Table:
     return table.cast(pa.schema(fields))
 
 
+def distinct_texts(column: pa.ChunkedArray) -> tuple[list[str | None], np.ndarray]:
+    """The few texts that a column repeats, and each row's place among them."""
+    coded = column.cast(pa.large_string()).combine_chunks().dictionary_encode(null_encoding="encode")
+    return coded.dictionary.to_pylist(), to_numpy(coded.indices)
+
+
 def is_text(kind: pa.DataType) -> bool:
     if pa.types.is_dictionary(kind):
         return is_text(kind.value_type)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataselect.errors import DataselectError, counted
-from dataselect.manifests.columns import Column, from_numpy, text_scalar
+from dataselect.manifests.columns import Column, distinct_texts, from_numpy, text_scalar
 from dataselect.manifests.model import Manifest, ShardMark
 from dataselect.manifests.rows import places_in, stable_order
 
@@ -101,13 +101,13 @@ def _rebased(manifest: Manifest, root: str | None, marks: Mapping[str, ShardMark
     """Name shards from the pool's `root`, where the manifest was made of a wider or a narrower SOURCE."""
     if root is None or manifest.root in (None, root):
         return manifest
-    names = manifest.table["shard"].cast(pa.large_string()).combine_chunks().dictionary_encode()
-    moved = {name: _relative(f"{manifest.root}/{name}", root) for name in names.dictionary.to_pylist()}
+    names, places = distinct_texts(manifest.table["shard"])
+    moved = {name: name and _relative(f"{manifest.root}/{name}", root) for name in names}
     if {mark.name for mark in marks.values()}.isdisjoint(moved.values()):
         return manifest  # the pool itself has moved, and took its names along
-    column = pa.array(moved.values(), pa.large_string()).take(names.indices)
+    column = pa.array(moved.values(), pa.large_string()).take(from_numpy(places))
     table = manifest.table.set_column(manifest.table.column_names.index("shard"), "shard", column)
-    kept = [replace(old, name=moved[old.name]) for old in manifest.shards.values() if old.name in moved]
+    kept = [replace(old, name=name) for old in manifest.shards.values() if (name := moved.get(old.name))]
     return replace(manifest, table=table, shards={mark.name: mark for mark in kept})
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dataselect.errors import UsageError
-from dataselect.manifests.columns import from_numpy, to_numpy, widened
+from dataselect.manifests.columns import distinct_texts, from_numpy, widened
 from dataselect.manifests.matching import replaced
 from dataselect.manifests.model import Manifest, ShardMark
 from dataselect.manifests.rows import stable_order
@@ -72,11 +72,11 @@ def find_picks(table: pa.Table, shards: Sequence[Shard], marks: Mapping[str, Sha
 
 def _unit_numbers(table: pa.Table, shards: Sequence[Shard]) -> np.ndarray:
     """Per row, its place in `shards`, or −1."""
-    names = table["shard"].cast(pa.large_string()).combine_chunks().dictionary_encode(null_encoding="encode")
-    whole = {shard.name: number for number, shard in enumerate(shards) if not shard.part}
-    numbers = np.array([whole.get(name, -1) for name in names.dictionary.to_pylist()])[
-        to_numpy(names.indices)
-    ]
+    names, places = distinct_texts(table["shard"])
+    whole: dict[str | None, int] = {
+        shard.name: number for number, shard in enumerate(shards) if not shard.part
+    }
+    numbers = np.array([whole.get(name, -1) for name in names])[places]
     in_parts = {
         (shard.name, printable(file)): number
         for number, shard in enumerate(shards)

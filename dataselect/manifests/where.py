@@ -99,6 +99,7 @@ class Where:
         ]
 
     def _samples(self, table: pa.Table) -> pa.Table:
+        """Always with row numbers, since a condition may read no column at all."""
         names = self.columns(table.column_names)
         columns = [_nan_as_null(table[name]) for name in names]
         return pa.Table.from_arrays([from_numpy(np.arange(table.num_rows)), *columns], [ROW, *names])
