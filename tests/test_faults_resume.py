@@ -20,6 +20,7 @@ from whole_job import finished_files
 
 import dataselect
 from dataselect.errors import DataselectError
+from dataselect.work.plan import disk_in_words
 from dataselect.work.space import SWITCH, check_space
 
 KILLS = int(os.environ.get("DATASELECT_KILLS", 2))
@@ -180,6 +181,25 @@ def test_an_unknown_backbone_is_refused_by_its_true_size_and_not_by_a_guess(job,
         dataselect.extract(job.pool, backbone=backbone)
     disk.free = tokens
     assert dataselect.extract(job.pool, backbone=backbone).summary["images"] == 32
+
+
+def test_a_disk_with_no_room_for_temporary_files_is_refused_before_the_long_work(job, tmp_path, monkeypatch):
+    tokens = 32 * 256 * 384 * 2  # images, patches, width, bytes
+    monkeypatch.setattr("dataselect.work.space.LONG_WORK", 1)
+    monkeypatch.setattr("dataselect.work.plan.LARGEST_IN_MEMORY", 0)
+    plan = dataselect.rank(job.pool, dry_run=True).summary["plan"]
+    assert (plan[0]["bytes"], plan[1]["temporary_bytes"]) == (tokens, tokens)
+    disk = SimpleNamespace(total=1 << 30, free=sum(step["bytes"] for step in plan))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: disk)
+    with pytest.raises(DataselectError, match="This needs about"):
+        dataselect.rank(job.pool)
+    assert not (tmp_path / "work" / "tokens").exists()
+
+
+def test_temporary_files_count_one_step_at_a_time():
+    plan = [{"bytes": kept, "temporary_bytes": passing} for kept, passing in ((70, 0), (1, 70), (9, 50))]
+    assert disk_in_words(plan, "here") == "about 80 bytes here, and 141 bytes at the peak"
+    assert disk_in_words(plan[:1], "here") == "about 70 bytes here"
 
 
 def test_the_disk_check_can_be_overruled(tmp_path, monkeypatch):

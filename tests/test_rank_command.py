@@ -131,6 +131,13 @@ def test_a_saved_sae_serves_another_pool_and_none_is_inherited(pool):
     assert made(dataselect.rank(other)) == ["encode", "build-graph", "rank"]
 
 
+def test_temporary_disk_goes_by_the_stored_rows_and_not_by_a_guess(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("dataselect.work.plan.LARGEST_IN_MEMORY", 0)
+    stored = sum(path.stat().st_size for path in (tmp_path / "work/encode").glob("*/*"))
+    (step,) = dataselect.rank(beta=0.1, dry_run=True).summary["plan"]
+    assert step["temporary_bytes"] == int(1.5 * stored)
+
+
 def test_a_dry_run_writes_nothing(tmp_path):
     done = cli("rank", put_pool(tmp_path / "pool"), "--dry-run")
     assert done.stdout == "" and all(stage in done.stderr for stage in EVERYTHING)

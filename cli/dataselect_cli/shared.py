@@ -156,13 +156,12 @@ def _print_json(outcome: "Outcome") -> None:
 
 def print_result(outcome: "Outcome") -> None:
     """The path on stdout. A dry run's plan goes to stderr, so that a pipe behind it gets no path."""
-    from dataselect.work.plan import size_in_words
+    from dataselect.work.plan import disk_in_words, size_in_words
 
     if (plan := outcome.summary.get("plan")) is not None:
         for step in plan:
             why = f"  ({step['why']})" if step["why"] else ""
             say(f"  {step['stage']:<12} {size_in_words(step['bytes']):>9}{why}")
-        total = size_in_words(sum(step["bytes"] for step in plan))
-        say(f"Would make these, in about {total} of disk." if plan else "Nothing to make.")
+        say(f"Would make these, in {disk_in_words(plan, 'of disk')}." if plan else "Nothing to make.")
     elif outcome.path not in (None, "-"):
         sys.stdout.buffer.write(os.fsencode(f"{outcome.path}\n"))

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from dataselect.arrays import Graph
 from dataselect.graph.settings import GraphSettings
 from dataselect.stages.choosing import Scope
-from dataselect.stages.encode import Encoded
+from dataselect.stages.encode import CONCEPT_COPIES, EMBEDDING_COPIES, Encoded
 from dataselect.stages.options import GivenManifest, Options, Outcome, Source, given
 from dataselect.stages.recipe import Recipe
 from dataselect.stages.run import Run, command, open_run
@@ -79,7 +79,8 @@ def graph_step(run: Run, encoded: Encoded, settings: GraphSettings, remember: Gr
         return {**facts, "samples": len(usable)}
 
     disk = len(selection) * (8 * settings.neighbors + 10)
-    return run.step(result, make, [encoded.step], settings=asdict(remember), disk=lambda: disk)
+    copies = EMBEDDING_COPIES if settings.space == "dense" else CONCEPT_COPIES
+    return run.step(result, make, [encoded.step], settings=asdict(remember), disk=lambda: disk, copies=copies)
 
 
 def load_graph(run: Run, step: Step) -> Graph:

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 CONCEPT_BYTES = 3600  # per image: about 900 latents as uint16 and float16
+# The temporary files of a stage that reads these, as multiples of the stored rows.
+CONCEPT_COPIES = 1.5  # values are widened to float32
+EMBEDDING_COPIES = 0.5  # a sixth of a row, and two more copies in an index
 
 
 @command

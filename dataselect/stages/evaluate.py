@@ -147,7 +147,7 @@ class Comparison:
         models = (2 * len(self.subsets) + 1) * self.settings.runs * WEIGHT_BYTES[self.settings.train]
         disk = lambda: models + sum(each.step.disk() for each in self.test.features)  # noqa: E731
         return self.pool.run.step(
-            self.result, self._make, [each.step for each in self.pool.features], disk=disk
+            self.result, self._make, [each.step for each in self.pool.features], disk=disk, copies=1
         )
 
     def _make(self, scratch: Scratch) -> dict[str, Any]:

@@ -83,6 +83,7 @@ def extract_step(run: Run, settings: ExtractSettings, fresh: bool = False) -> St
         guessed=settings.model.name not in SHORT_NAMES,
         shards=sample.results,
         lasting=True,
+        size=sample.disk,
     )
 
 

@@ -164,5 +164,11 @@ class Training:
         )
         disk = (30 + 8 * self.settings.epochs) * len(self.inputs.selection)
         return Step(
-            self.result, make, lambda: self.run.work.has(self.result), needs, asdict(kept), lambda: disk
+            self.result,
+            make,
+            lambda: self.run.work.has(self.result),
+            needs,
+            asdict(kept),
+            lambda: disk,
+            copies=1,
         )

@@ -20,7 +20,7 @@ from dataselect.ranking.settings import PAPER_GRAPH, PAPER_RANK, RankSettings
 from dataselect.stages.build_graph import graph_step, load_graph
 from dataselect.stages.catalog import Selection
 from dataselect.stages.choosing import Scope, check_destination, deliver, find_rows, load, make_manifest
-from dataselect.stages.encode import Encoded
+from dataselect.stages.encode import CONCEPT_COPIES, EMBEDDING_COPIES, Encoded
 from dataselect.stages.features import decodable
 from dataselect.stages.options import GivenManifest, Options, Outcome, PathLike, Source, given
 from dataselect.stages.recipe import Recipe
@@ -136,9 +136,9 @@ class Ranking:
             return self._make(scratch, seen.store.usable, data)
 
         steps = [seen.step, graph] if graph else [seen.step]
-        return run.step(
-            result, make, steps, settings=asdict(self.settings), disk=lambda: 30 * len(self.candidates)
-        )
+        disk = 30 * len(self.candidates)
+        copies = CONCEPT_COPIES if "concepts" in needs else EMBEDDING_COPIES if needs else 0
+        return run.step(result, make, steps, settings=asdict(self.settings), disk=lambda: disk, copies=copies)
 
     def _make(self, scratch: Scratch, usable: np.ndarray, data: dict[str, Any]) -> dict[str, Any]:
         from dataselect.ranking.order import rank_samples

@@ -22,7 +22,7 @@ from dataselect.stages.overview import pool_facts, pool_in_words
 from dataselect.threads import usable_cores
 from dataselect.work.directory import Make, Work
 from dataselect.work.memory import UNFINISHED, Memory
-from dataselect.work.plan import Step, missing, size_in_words
+from dataselect.work.plan import Step, disk_in_words, missing, peak_disk
 from dataselect.work.results import Result
 from dataselect.work.sharing import Part
 from dataselect.work.space import check_space
@@ -155,16 +155,21 @@ class Run:
 
     def _announce(self, plan: Sequence[Step]) -> None:
         lines: list[dict[str, Any]] = [
-            {"stage": step.stage, "bytes": step.disk(), "why": self._why(step)} for step in plan
+            {
+                "stage": step.stage,
+                "bytes": step.disk(),
+                "temporary_bytes": step.temporary_disk(),
+                "why": self._why(step),
+            }
+            for step in plan
         ]
         if self.options.get("dry_run"):
             raise EarlyEnd(self.outcome(None, plan=lines))
         if plan:
-            sizes = {step: line["bytes"] for step, line in zip(plan, lines, strict=True)}
-            check_space(self.work.path, sum(size for step, size in sizes.items() if not step.guessed))
-            disk = sum(sizes.values())
+            known = (line for step, line in zip(plan, lines, strict=True) if not step.guessed)
+            check_space(self.work.path, peak_disk(known))
             stages = ", ".join(step.stage for step in plan)
-            self.progress.say(f"To make: {stages} (about {size_in_words(disk)} in {self.work.path}).")
+            self.progress.say(f"To make: {stages} ({disk_in_words(lines, f'in {self.work.path}')}).")
         for line in lines:
             if line["why"]:
                 self.progress.say(f"Making {line['stage']} again: {line['why']}.")

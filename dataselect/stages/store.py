@@ -16,6 +16,7 @@ from dataselect.stages.filling import Claim, stream
 from dataselect.stages.filling import Worker as Worker
 from dataselect.stages.run import Run
 from dataselect.stages.spreading import spread
+from dataselect.work.inventory import disk_used
 from dataselect.work.locks import lock, try_lock
 from dataselect.work.parts import Row, block, read_parts, stored_keys, stored_rejects
 from dataselect.work.plan import Step
@@ -54,11 +55,28 @@ class Store:
         def disk() -> int:
             return row_bytes * sum(count for *_, count in self._unfinished())
 
+        def size() -> int:
+            """Stored rows are measured: a guess that is too high would refuse a nightly job that fits."""
+            pairs = self.selection.by_shard()
+            return disk() + sum(
+                disk_used(self.folder(entry)) * len(rows) // entry.samples for entry, rows in pairs
+            )
+
         def shards() -> list[Result]:
             return [self.result(entry) for entry in self.run.catalog.entries]
 
         make = on_ray if self.run.options.get("ray") else fill
-        return Step(self.family, make, self.done, needs, disk=disk, shards=shards, divisible=True, **details)
+        return Step(
+            self.family,
+            make,
+            self.done,
+            needs,
+            disk=disk,
+            size=size,
+            shards=shards,
+            divisible=True,
+            **details,
+        )
 
     def _unfinished(self) -> Iterator[tuple[Entry, np.ndarray, int]]:
         """The shards of this run's part that lack rows, each with its selected rows and how many it lacks."""

@@ -93,7 +93,9 @@ def _training_step(run: Run, recipe: Recipe, extracted: Step) -> Step:
         return 8 * width * plan_training(recipe.sae, sample.disk() // (2 * width)).latents
 
     result = Result("train-sae", 1, asdict(recipe.sae), {"sample": extracted.result.fingerprint})
-    return run.step(result, train, [extracted], settings=asdict(recipe.sae), disk=disk, lasting=True)
+    return run.step(
+        result, train, [extracted], settings=asdict(recipe.sae), disk=disk, copies=1, lasting=True
+    )
 
 
 def metrics_in_words(metrics: dict[str, Any]) -> str:

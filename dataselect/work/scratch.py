@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dataselect.work.files import atomic
-
-LARGEST_IN_MEMORY = 64 << 20  # bytes
+from dataselect.work.plan import LARGEST_IN_MEMORY
 
 
 def checkpoint_seconds() -> float:
