@@ -70,12 +70,10 @@ def cut(pool, work, ratio, output):
 
     def make(scratch):
         order = np.random.default_rng(0).permutation(len(run.catalog))
-        with scratch.file(rank.RANKING) as path:
-            pq.write_table(pa.table({"candidate": order, "gain": 1 / (1 + np.arange(len(order)))}), path)
-        return {"samples": len(order)}
+        return rank.write_ranking(scratch, run.catalog.everything(), order, 1 / (1 + np.arange(len(order))))
 
     with open_run("rank", pool, {"work": work}) as run:
-        run.make(step := run.step(Result("random-order", 1), make))
+        run.make(step := run.step(Result("random-order", 2), make))
         rank._cut(run, step, run.catalog.everything(), Budget.parse(ratio, None), {}, output)
 
 

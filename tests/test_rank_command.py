@@ -95,6 +95,12 @@ def test_an_added_shard_is_the_only_one_encoded(pool):
     assert len(again.manifest) == 160 and set(states().values()) == {"done"}
 
 
+def test_a_cut_names_a_renamed_shard_as_it_is_now(pool, ranked):
+    (pool / "002.tar").rename(pool / "002-new.tar")
+    expected = [(shard.replace("002", "002-new"), key) for shard, key in names(ranked[1])]
+    assert names(dataselect.rank("pool", ratio=0.5, allow_missing=True)) == expected[:60]
+
+
 def test_new_labels_repeat_no_encoding(pool):
     put_pool(pool, labels=False)
     assert made(dataselect.rank()) == ["build-graph", "rank"]

@@ -29,6 +29,7 @@ from dataselect.work.results import Result, digest
 from dataselect.work.scratch import Scratch
 from dataselect.work.space import check_space
 
+NAMING = ("shard", "key", "uid", "label")  # the catalog's columns that a manifest has
 MANIFEST = "manifest.parquet"
 
 
@@ -112,12 +113,14 @@ class Scope:
 
 
 def make_manifest(
-    run: Run, rows: np.ndarray, scores: Mapping[str, np.ndarray], recipe: Mapping[str, Any]
+    run: Run, rows: np.ndarray, given: Mapping[str, np.ndarray | pa.ChunkedArray], recipe: Mapping[str, Any]
 ) -> Manifest:
-    """The manifest of some catalog rows, best first, with a value per row in each of `scores`."""
-    known = run.catalog.take(["shard", "key", "uid", "label"], rows)
-    columns = {name: known[name] for name in known.column_names}
-    columns |= {name: from_numpy(values) for name, values in scores.items()}
+    """The manifest of some catalog rows, best first. `given` has their scores, and any column at hand."""
+    columns = {
+        name: from_numpy(each) if isinstance(each, np.ndarray) else each for name, each in given.items()
+    }
+    if lacking := [name for name in NAMING if name in run.catalog.columns and name not in given]:
+        columns |= zip(lacking, run.catalog.take(lacking, rows).columns, strict=True)
     names = [name for name in COLUMNS if name in columns]
     table = pa.Table.from_arrays([columns[name] for name in names], names)
     return Manifest(table, run.pool.root, run.pool.sources, recipe, run.catalog.marks)

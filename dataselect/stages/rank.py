@@ -156,11 +156,17 @@ class Ranking:
             checkpoint=scratch,
             progress=self.run.progress,
         )
-        table = samples.catalog.take(["shard", "key"], samples.rows[ranking.order])
-        table = table.append_column("candidate", pa.array(positions[ranking.order]))
-        with scratch.file(RANKING) as path:
-            pq.write_table(table.append_column("gain", pa.array(ranking.gains)), path)
-        return {"samples": len(samples)}
+        return write_ranking(scratch, self.candidates, positions[ranking.order], ranking.gains)
+
+
+def write_ranking(
+    scratch: Scratch, candidates: Selection, order: np.ndarray, gains: np.ndarray
+) -> dict[str, Any]:
+    table = candidates.catalog.take(["shard", "key"], candidates.rows[order])
+    table = table.append_column("candidate", pa.array(order)).append_column("gain", pa.array(gains))
+    with scratch.file(RANKING) as path:
+        pq.write_table(table, path)
+    return {"samples": len(order)}
 
 
 def _cut(
@@ -174,9 +180,9 @@ def _cut(
     ranked = run.work.summary(step.result)["samples"]
     run.report_rejects(len(candidates) - ranked)
     count = budget.of(ranked)
-    head = read_head(run.folder(step) / RANKING, ["candidate", "gain"], count)
-    scores = {"rank": np.arange(1, count + 1), "gain": to_numpy(head["gain"])}
-    manifest = make_manifest(run, candidates.rows[to_numpy(head["candidate"])], scores, recipe)
+    head = read_head(run.folder(step) / RANKING, ["shard", "key", "candidate", "gain"], count)
+    columns = {"rank": np.arange(1, count + 1), **{name: head[name] for name in ("shard", "key", "gain")}}
+    manifest = make_manifest(run, candidates.rows[to_numpy(head["candidate"])], columns, recipe)
     outcome = deliver(run, manifest, output, candidates=ranked)
     run.progress.say(f"Kept {count:,} of {counted(ranked, 'sample')} ({count / ranked:.1%}).")
     return outcome
