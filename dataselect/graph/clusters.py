@@ -42,7 +42,7 @@ class Clusters:
             space, members, space.sketch(members[sample[:: 1 + len(sample) // 1024]]), allocate
         )
         self._train(self.sketches[torch.from_numpy(sample)].to(device, self.dtype), random)
-        self.homes = self._assign(self.sketches).cpu().numpy()  # each member's list
+        self.homes = self._assign(self.sketches).numpy()  # each member's list
 
     def _matrix(self, allocate: Allocate, *shape: int) -> Tensor:
         """bf16 zeros, on the device if it has room for them."""
@@ -66,7 +66,7 @@ class Clusters:
         centroids = points[random.choice(len(points), self.lists, replace=False)].float()
         for _ in range(TRAINING_ROUNDS):
             self._set_centroids(centroids)
-            homes, sums = self._assign(sample).cpu(), torch.zeros_like(centroids)
+            homes, sums = self._assign(sample), torch.zeros_like(centroids)
             for some, their_homes in zip(points.split(4096), homes.split(4096), strict=True):
                 sums.index_add_(0, their_homes, some.float())
             sizes = homes.bincount(minlength=self.lists)[:, None]
@@ -78,11 +78,16 @@ class Clusters:
         self.centroid_bias = distance_bias(self.centroids)
 
     def _assign(self, vectors: Tensor) -> Tensor:
-        def nearest(some: Tensor) -> Tensor:
-            with turn_on(self.device):
-                return self.nearest_lists(some.to(self.device, self.dtype), 1)[:, 0]
+        """In place: each small result that was kept would pin the megabytes freed around it in the heap."""
+        homes, step = torch.empty(len(vectors), dtype=torch.int64), 8 * self.tile
 
-        return torch.cat(list(ordered_map(nearest, vectors.split(8 * self.tile), self.workers))).long()
+        def write(start: int) -> None:
+            with turn_on(self.device):
+                some = vectors[start : start + step].to(self.device, self.dtype)
+                homes[start : start + step] = self.nearest_lists(some, 1)[:, 0].cpu()
+
+        list(ordered_map(write, range(0, len(vectors), step), self.workers))
+        return homes
 
     def nearest_lists(self, vectors: Tensor, count: int) -> Tensor:
         leaders = Leaders(len(vectors), count, self.device)
