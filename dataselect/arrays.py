@@ -1,6 +1,5 @@
 """The arrays that pass between stages, in memory or memory-mapped."""
 
-import mmap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,23 +9,6 @@ from numpy.typing import DTypeLike
 
 Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 """Makes a zeroed array that grows with the pool: `np.zeros`, or a mapped scratch file."""
-
-
-def read_ahead(array: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
-    """Ask the system for these spans of a mapped array's rows, all at once and without waiting.
-
-    Touched one by one, each would be a wait of its own, and bring in a megabyte around it.
-    """
-    mapping: object = array
-    while isinstance(mapping, np.ndarray):
-        mapping = mapping.base
-    if not (isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_WILLNEED")):
-        return
-    origin = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
-    firsts, ends = (origin + array.strides[0] * rows[starts < stops] for rows in (starts, stops))
-    firsts -= firsts % mmap.PAGESIZE
-    for first, length in zip(firsts.tolist(), (ends - firsts).tolist(), strict=True):
-        mapping.madvise(mmap.MADV_WILLNEED, first, length)
 
 
 @dataclass(frozen=True)
@@ -48,10 +30,6 @@ class Concepts:
         return cls(
             offsets, latents.astype(np.uint16), dense[rows, latents].astype(np.float32), dense.shape[1]
         )
-
-    def read_ahead(self, rows: np.ndarray) -> None:
-        for array in (self.latents, self.values):
-            read_ahead(array, self.offsets[rows], self.offsets[rows + 1])
 
     def dense(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
         """The given rows as float32 [rows, width]."""

@@ -1,5 +1,6 @@
 """The compiled lazy greedy against plain float64 versions of the formulas."""
 
+import ctypes
 import mmap
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from dataselect.errors import DataselectError, UsageError
 from dataselect.graph.build import build_graph
 from dataselect.graph.settings import GraphSettings
 from dataselect.progress import Silent
-from dataselect.ranking import baselines, greedy, support
+from dataselect.ranking import baselines, greedy, paging, support
 from dataselect.ranking.order import rank_by_score, rank_samples
 from dataselect.ranking.regions import find_regions
 from dataselect.ranking.settings import METHODS, PAPER_GRAPH, PAPER_RANK, UTILITIES, RankSettings
@@ -390,17 +391,18 @@ def test_wrong_settings_name_their_option(option):
         RankSettings(**option)
 
 
-def test_small_classes_of_a_mapped_pool_are_fetched_ahead_and_ranked_alike():
-    asked = []
+def test_small_classes_of_a_mapped_pool_are_fetched_ahead_and_ranked_alike(monkeypatch):
+    asked, advise = [], paging.advise
 
-    class Watched(mmap.mmap):
-        def madvise(self, option, start, length):
-            asked.append((self, start, start + length))
-            super().madvise(option, start, length)
+    def watched(addresses, lengths, advice):
+        assert advise(addresses, lengths, advice) == len(addresses)
+        asked.extend(map(ctypes.string_at, addresses.tolist(), lengths.tolist()))
+
+    monkeypatch.setattr(paging, "advise", watched)
 
     def mapped(array):
         """Not at the mapping's start, nor at a page's."""
-        copy = np.ndarray(len(array) + 1000, array.dtype, Watched(-1, array.nbytes + 4000))[1000:]
+        copy = np.ndarray(len(array) + 1000, array.dtype, mmap.mmap(-1, array.nbytes + 4000))[1000:]
         copy[:] = array
         return copy
 
@@ -414,6 +416,5 @@ def test_small_classes_of_a_mapped_pool_are_fetched_ahead_and_ranked_alike():
     assert len(asked) == 2 * 400
 
     asked.clear()
-    on_disk.read_ahead(np.array([399]))
-    mapping, start, end = asked[1]
-    assert mapping[start:end].endswith(plain.values[plain.offsets[399] :].tobytes())
+    paging.read_concepts_ahead(on_disk, np.array([399]))
+    assert asked[1].endswith(plain.values[plain.offsets[399] :].tobytes())

@@ -8,6 +8,7 @@ from dataselect.ranking.edges import Bursts, reach, subgraph
 from dataselect.ranking.greedy import Turns
 from dataselect.ranking.labels import Agreement
 from dataselect.ranking.objectives import Coverage
+from dataselect.ranking.paging import read_concepts_ahead
 from dataselect.ranking.settings import UTILITIES, RankSettings
 from dataselect.ranking.support import equal_mass_scales, evidence, mixing_matrix
 from dataselect.ranking.typical import (
@@ -80,7 +81,7 @@ class CoverageMethod:
     def _coverage(self, rows: np.ndarray) -> Coverage:
         e, places, utility = self.concepts, rows, UTILITIES.index(self.settings.utility)
         if SCATTERED * len(rows) < len(e):
-            e.read_ahead(rows if self.mixing is None else self.mixing.sources_of(rows))
+            read_concepts_ahead(e, rows if self.mixing is None else self.mixing.sources_of(rows))
         if self.mixing is not None:
             e, places = evidence(self.mixing, e, rows, self.workers, self.allocate), np.arange(len(rows))
         weights = (

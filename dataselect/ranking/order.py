@@ -1,6 +1,5 @@
 """The whole order of a pool: each class is ranked on its own, and the classes are interleaved."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +17,7 @@ from dataselect.ranking.greedy import State, Turns, lazy_greedy
 from dataselect.ranking.labels import Agreement
 from dataselect.ranking.regions import find_regions, from_the_centre
 from dataselect.ranking.settings import RankSettings
-from dataselect.threads import ordered_map
+from dataselect.threads import Relay
 
 
 @dataclass(frozen=True)
@@ -131,25 +130,27 @@ class _Picks:
     def rows(self) -> np.ndarray:
         return np.concatenate(self.classes)[self.state.order + np.repeat(self.starts, self.sizes)]
 
-    def _steps(self, index: int, turns: Callable[[np.ndarray], Turns]) -> Iterator[None]:
-        yield from lazy_greedy(turns(self.classes[index]), self._state(index))
+    def _steps(self, index: int, turns: Callable[[np.ndarray], Turns]) -> Iterator[int]:
+        """The number of picks in each short step."""
+        state = self._state(index)
+        before = int(state.done[0])
+        for _ in lazy_greedy(turns(self.classes[index]), state):
+            yield int(state.done[0]) - before
+            before = int(state.done[0])
 
     def fill(
         self, turns: Callable[[np.ndarray], Turns], workers: int, checkpoint: Checkpoint, advance: Advance
     ) -> None:
-        """Run the classes in rounds of one short step each; between rounds nothing moves, so it can save."""
         for name, array in (checkpoint.load() or {}).items():
             getattr(self.state, name)[:] = array
-        done = self.state.done
-        advance(int(done.sum()))
-        waiting = deque(
-            (index, self._steps(index, turns)) for index in np.flatnonzero(done < self.sizes).tolist()
-        )
-        while waiting:
-            running = dict(waiting.popleft() for _ in range(min(len(waiting), workers)))
-            before = done[list(running)].sum()
-            for _ in ordered_map(next, running.values(), len(running)):
-                pass
-            advance(int(done[list(running)].sum() - before))
-            waiting.extendleft(job for job in running.items() if done[job[0]] < self.sizes[job[0]])
-            checkpoint.offer(self.state._asdict)
+        advance(int(self.state.done.sum()))
+        waiting = np.flatnonzero(self.state.done < self.sizes).tolist()
+        relay = Relay((self._steps(index, turns) for index in waiting), min(workers, len(waiting)))
+
+        def at_rest() -> dict[str, np.ndarray]:
+            relay.rest()
+            return self.state._asdict()
+
+        for picks in relay:
+            advance(picks)
+            checkpoint.offer(at_rest)

@@ -9,12 +9,13 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from dataselect.arrays import Allocate, read_ahead
+from dataselect.arrays import Allocate
 from dataselect.devices import torch_threads
 from dataselect.graph.clusters import Clusters
 from dataselect.graph.spaces import DenseSpace, usable_rows
 from dataselect.ranking.baselines import unit_rows
 from dataselect.ranking.greedy import Turns
+from dataselect.ranking.paging import read_ahead
 
 
 def find_regions(
