@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dataselect.errors import DataselectError, UsageError, counted
-from dataselect.manifests.columns import from_numpy
+from dataselect.manifests.columns import Column
 from dataselect.manifests.formats import (
     SHARD_SIZE,
     Export,
@@ -113,12 +113,10 @@ class Scope:
 
 
 def make_manifest(
-    run: Run, rows: np.ndarray, given: Mapping[str, np.ndarray | pa.ChunkedArray], recipe: Mapping[str, Any]
+    run: Run, rows: np.ndarray, given: Mapping[str, Column], recipe: Mapping[str, Any]
 ) -> Manifest:
     """The manifest of some catalog rows, best first. `given` has their scores, and any column at hand."""
-    columns = {
-        name: from_numpy(each) if isinstance(each, np.ndarray) else each for name, each in given.items()
-    }
+    columns = dict(given)
     if lacking := [name for name in NAMING if name in run.catalog.columns and name not in given]:
         columns |= zip(lacking, run.catalog.take(lacking, rows).columns, strict=True)
     names = [name for name in COLUMNS if name in columns]

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from dataselect.errors import UsageError, counted
 from dataselect.graph.settings import GraphSettings
 from dataselect.manifests.budget import Budget
-from dataselect.manifests.columns import to_numpy
+from dataselect.manifests.columns import from_numpy, to_numpy
 from dataselect.manifests.model import Manifest
 from dataselect.manifests.places import is_absent, local_path
 from dataselect.manifests.rows import read_head
@@ -181,7 +181,8 @@ def _cut(
     run.report_rejects(len(candidates) - ranked)
     count = budget.of(ranked)
     head = read_head(run.folder(step) / RANKING, ["shard", "key", "candidate", "gain"], count)
-    columns = {"rank": np.arange(1, count + 1), **{name: head[name] for name in ("shard", "key", "gain")}}
+    columns = {name: head[name] for name in ("shard", "key", "gain")}
+    columns["rank"] = from_numpy(np.arange(1, count + 1))
     manifest = make_manifest(run, candidates.rows[to_numpy(head["candidate"])], columns, recipe)
     outcome = deliver(run, manifest, output, candidates=ranked)
     run.progress.say(f"Kept {count:,} of {counted(ranked, 'sample')} ({count / ranked:.1%}).")
